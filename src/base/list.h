@@ -1,0 +1,31 @@
+/* list.h: a doubly linked list whose links live inside its items. Zeroed, it is empty. */
+#ifndef KVR_BASE_LIST_H
+#define KVR_BASE_LIST_H
+
+#include <stddef.h>
+
+typedef struct kvr_link {
+    struct kvr_link *previous;
+    struct kvr_link *next;
+} kvr_link;
+
+typedef struct {
+    kvr_link *first;
+    kvr_link *last;
+} kvr_list;
+
+/* The `type` whose field `member` is `link`, which must not be NULL. */
+#define KVR_OWNER(link, type, member) ((type *)(void *)((char *)(link)-offsetof(type, member)))
+
+static inline void kvr_list_append(kvr_list *list, kvr_link *link) {
+    *link = (kvr_link){.previous = list->last};
+    *(list->last ? &list->last->next : &list->first) = link;
+    list->last = link;
+}
+
+static inline void kvr_list_remove(kvr_list *list, kvr_link *link) {
+    *(list->first == link ? &list->first : &link->previous->next) = link->next;
+    *(list->last == link ? &list->last : &link->next->previous) = link->previous;
+}
+
+#endif

@@ -1,0 +1,43 @@
+/* text.h: making, comparing and copying kvr_text. */
+#ifndef KVR_BASE_TEXT_H
+#define KVR_BASE_TEXT_H
+
+#include <string.h>
+
+#include "kvroute.h"
+
+/* The two arguments of a "%.*s". */
+#define KVR_TEXT_ARG(text) (int)(text).size, (text).data ? (text).data : ""
+
+/* NULL gives an absent text. */
+static inline kvr_text kvr_text_of(const char *string) {
+    return (kvr_text){string, string ? strlen(string) : 0};
+}
+
+/* An absent text equals an empty one. */
+static inline bool kvr_text_equal(kvr_text a, kvr_text b) {
+    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+}
+
+static inline bool kvr_text_is(kvr_text text, const char *string) {
+    return kvr_text_equal(text, kvr_text_of(string));
+}
+
+static inline bool kvr_text_starts(kvr_text text, const char *prefix) {
+    size_t size = strlen(prefix);
+    return text.size >= size && kvr_text_equal((kvr_text){text.data, size}, kvr_text_of(prefix));
+}
+
+/* Ignores ASCII case. */
+bool kvr_text_is_nocase(kvr_text text, const char *string);
+
+/* Returns a terminated copy for the caller to free, or NULL if memory ran out. */
+char *kvr_text_dup(kvr_text text);
+
+/* Reads decimal digits and nothing else. False if the number needs over 64 bits. */
+bool kvr_text_to_u64(kvr_text text, uint64_t *value);
+
+/* Returns the one of `count` names that `word` is probably a misspelling of, or NULL. */
+const char *kvr_text_suggest(kvr_text word, const char *const *names, size_t count);
+
+#endif

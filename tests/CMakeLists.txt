@@ -1,0 +1,41 @@
+pkg_check_modules(TESTING REQUIRED IMPORTED_TARGET cmocka jansson)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(kvr_support STATIC ${support_sources})
+target_include_directories(kvr_support PUBLIC .)
+target_link_libraries(kvr_support PUBLIC kvr_service PkgConfig::TESTING)
+target_compile_definitions(kvr_support PUBLIC KVR_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# Builds one program from each file that matches, and lists their names in `programs`.
+function(add_programs pattern)
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+  set(names "")
+  foreach(source IN LISTS sources)
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE kvr_support)
+    list(APPEND names ${name})
+  endforeach()
+  set(programs ${names} PARENT_SCOPE)
+endfunction()
+
+if(KVR_FUZZ)
+  add_programs(fuzz/*_fuzz.c)
+  foreach(name IN LISTS programs)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+  add_custom_target(fuzzers DEPENDS ${programs})
+  return()
+endif()
+
+add_programs(unit/*_test.c)
+foreach(name IN LISTS programs)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  if(name MATCHES "allocation_test$") # see support/failing_alloc.h
+    target_link_options(${name} PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
+  endif()
+endforeach()
+
+add_programs(bench/*_bench.c)
+add_programs(programs/*.c)
