@@ -1,0 +1,20 @@
+/* clock.h: the executable's clock, which never goes back. The library itself reads no clock. */
+#ifndef KVR_BASE_CLOCK_H
+#define KVR_BASE_CLOCK_H
+
+#include <sys/time.h>
+#include <time.h>
+
+static inline double kvr_now_s(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+/* A delay, as libevent takes it. */
+static inline struct timeval kvr_timeval(double seconds) {
+    time_t whole = (time_t)seconds;
+    return (struct timeval){whole, (suseconds_t)((seconds - (double)whole) * 1e6)};
+}
+
+#endif

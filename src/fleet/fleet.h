@@ -1,0 +1,107 @@
+/* fleet.h: the registry of engines. It turns registrations, and what engines say about themselves,
+ * into the router's workers and their event sources.
+ *
+ *   instance (one engine, at most one URL) ── member (one rank) ── kvr_worker + kvr_source
+ *
+ * The structs are open for reading. Only src/fleet writes to them, `proxy_state` excepted. */
+#ifndef KVR_FLEET_FLEET_H
+#define KVR_FLEET_FLEET_H
+
+#include "base/list.h"
+#include "fleet/spec.h"
+
+struct event_base;
+struct evdns_base;
+
+typedef struct kvr_fleet kvr_fleet;
+typedef struct kvr_instance kvr_instance;
+
+typedef enum { KVR_HEALTH_UNKNOWN, KVR_HEALTH_UP, KVR_HEALTH_DOWN } kvr_health;
+
+/* A registered rank. It is the context of its kvr_worker. A rank that is known only from batches
+ * has a kvr_worker but no member, so look its instance up by id. */
+typedef struct {
+    kvr_instance *instance;
+    const kvr_spec *spec; /* the registration that it came from */
+    uint32_t dp_rank;
+    kvr_worker *worker;
+    struct kvr_source *source; /* NULL while no event endpoint is known */
+    char *endpoint;            /* the source's: as registered, or as the engine said */
+    char *replay_endpoint;
+    char *topic;
+    bool bind;
+    double since_s; /* when the source was opened */
+} kvr_member;
+
+struct kvr_instance {
+    kvr_fleet *fleet;
+    uint64_t id;
+    char id_text[21];
+    const char *name; /* its URL, or else `id_text`: for logs, headers and labels */
+    char *url;        /* NULL, or "http://host:port[/path]" with no closing slash */
+    char *model;      /* NULL until the engine has said; it has no members until then */
+    char *routing_group;
+    KVR_ARRAY(kvr_spec *) specs;
+    KVR_ARRAY(kvr_member *) members; /* by rank */
+    struct kvr_probe *probe;         /* NULL without a URL. It knows the adapters and the key */
+    kvr_health health;
+    bool draining;
+    void *proxy_state; /* the proxy's own; NULL at first */
+};
+
+/* Any callback may be NULL. None may add or remove anything in the fleet. */
+typedef struct {
+    kvr_link link;
+    void *context;
+    /* A member has a new source, which has read nothing yet: the time to restore a snapshot. */
+    void (*source_opened)(void *context, kvr_member *member);
+    /* These two run just before their subject is freed. Its reservations go with it. */
+    void (*member_removing)(void *context, kvr_member *member);
+    void (*instance_removing)(void *context, kvr_instance *instance);
+} kvr_fleet_observer;
+
+/* All of these outlive the fleet. */
+typedef struct {
+    struct event_base *base;
+    struct evdns_base *dns;
+    kvr_router *router;
+} kvr_fleet_options;
+
+kvr_fleet *kvr_fleet_new(const kvr_fleet_options *options, kvr_error *error);
+void kvr_fleet_free(kvr_fleet *fleet);
+
+/* The caller keeps `observer` alive until it calls kvr_fleet_unobserve, or the fleet is freed. */
+void kvr_fleet_observe(kvr_fleet *fleet, kvr_fleet_observer *observer);
+void kvr_fleet_unobserve(kvr_fleet *fleet, kvr_fleet_observer *observer);
+
+/* Copies `spec`. Fails as kvr_spec_check does, with KVR_ELIMIT, or with KVR_EEXIST if the rank is
+ * there or its instance has another model, group or URL. A failure changes nothing. */
+kvr_status kvr_fleet_add(kvr_fleet *fleet, const kvr_spec *spec, kvr_error *error);
+
+/* Each takes the blocks and the reservations too. An instance goes with its last member. */
+void kvr_fleet_remove(kvr_instance *instance);
+void kvr_fleet_remove_member(kvr_member *member);
+
+/* Makes `specs` the whole set of registrations that `owner` has, where `owner` is any pointer that
+ * stands for a list, such as one DNS name. Those that did not change keep their caches. One that
+ * has gone takes no new request, and is removed once its last has ended. A spec that cannot be
+ * added is logged and skipped; the first such failure is returned. */
+kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
+                          kvr_error *error);
+
+/* A drained instance keeps its cache and its requests, and gets no new ones. */
+void kvr_instance_drain(kvr_instance *instance, bool draining);
+
+/* Instances are sorted by id. Adding or removing one moves the others' positions. */
+size_t kvr_fleet_count(const kvr_fleet *fleet);
+kvr_instance *kvr_fleet_at(const kvr_fleet *fleet, size_t position);
+
+/* Each returns NULL if there is none. */
+kvr_instance *kvr_fleet_find(const kvr_fleet *fleet, uint64_t instance_id);
+kvr_member *kvr_instance_member(const kvr_instance *instance, uint32_t dp_rank);
+
+/* Changes whenever an instance, a member, or an engine's list of models does, so that what was
+ * worked out from them can be kept until then. */
+uint64_t kvr_fleet_version(const kvr_fleet *fleet);
+
+#endif

@@ -1,0 +1,65 @@
+/* spec.h: a registration. One table of fields serves POST /register, --worker, the configuration
+ * and snapshots, so that all of them take the same names and make the same checks. */
+#ifndef KVR_FLEET_SPEC_H
+#define KVR_FLEET_SPEC_H
+
+#include "base/array.h"
+#include "base/buf.h"
+
+/* Who asked for a worker, and so who may take it away again. */
+typedef enum { KVR_ORIGIN_API, KVR_ORIGIN_FLAG, KVR_ORIGIN_CONFIG, KVR_ORIGIN_DNS } kvr_origin;
+
+/* "api", "flag", "config" or "dns". */
+const char *kvr_origin_name(kvr_origin origin);
+
+/* Zeroed, it is empty. It owns its strings, which are NULL unless given. With a `url` and no
+ * `dp_rank` it stands for every rank that the engine turns out to have; otherwise for one rank. */
+typedef struct {
+    kvr_origin origin;
+    bool has_instance_id;
+    bool has_dp_rank;
+    bool bind;  /* listen at `endpoint`, for an engine that connects out */
+    bool drain; /* it starts drained */
+    uint64_t instance_id;
+    uint32_t dp_rank;
+    uint32_t block_size; /* only shown, until the events give one */
+    uint64_t capacity_tokens;
+    char *url;
+    char *model_name;
+    char *routing_group;
+    char *endpoint;
+    char *replay_endpoint;
+    char *topic;
+    char *key_file;
+    KVR_ARRAY(kvr_pair) labels; /* sorted by name; their texts have terminators */
+    kvr_rank_options options;
+} kvr_spec;
+
+/* Every function that fills a spec can leave it partly filled, so always free it. */
+void kvr_spec_free(kvr_spec *spec);
+
+/* `copy` must be empty. False if memory ran out. */
+bool kvr_spec_copy(kvr_spec *copy, const kvr_spec *spec);
+
+bool kvr_spec_equal(const kvr_spec *a, const kvr_spec *b);
+
+/* The given id, or else one that depends only on the URL, so that replicas agree on it. */
+uint64_t kvr_spec_instance_id(const kvr_spec *spec);
+
+/* Reads "URL[,name=value]...", as in "http://a:8000,events=tcp://a:5557,labels.zone=east". */
+kvr_status kvr_spec_parse(kvr_spec *spec, kvr_text text, kvr_error *error);
+
+/* Sets one field from its text, as kvr_spec_parse does: kvr_spec_set(&spec, "url", url, error). */
+kvr_status kvr_spec_set(kvr_spec *spec, const char *name, kvr_text value, kvr_error *error);
+
+/* Reads /register's body, and ignores unknown fields. KVR_EIO if it is not JSON, and KVR_EINVAL if
+ * a field has the wrong type. */
+kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error);
+
+/* Appends an object that kvr_spec_read_json takes back, with every field but `origin`. */
+void kvr_spec_write_json(const kvr_spec *spec, kvr_buf *out);
+
+/* KVR_ENOTFOUND if a field that it needs is missing, and KVR_EINVAL for a bad address. */
+kvr_status kvr_spec_check(const kvr_spec *spec, kvr_error *error);
+
+#endif
