@@ -31,7 +31,8 @@
 
 enum {
     KVR_JSON_MAX_DEPTH = 128,
-    KVR_JSON_MAX_ESCAPED_NAME = 128 /* a longer name with escapes is returned as it was written */
+    KVR_JSON_MAX_NUMBER_BYTES = 1024, /* of one that is read as a double */
+    KVR_JSON_MAX_ESCAPED_NAME = 128   /* a longer name with escapes is returned as it was written */
 };
 
 typedef enum {
