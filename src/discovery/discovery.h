@@ -3,6 +3,7 @@
 #ifndef KVR_DISCOVERY_DISCOVERY_H
 #define KVR_DISCOVERY_DISCOVERY_H
 
+#include "base/prom.h"
 #include "fleet/fleet.h"
 
 typedef struct kvr_discovery kvr_discovery;
@@ -33,8 +34,7 @@ kvr_status kvr_discovery_update(kvr_discovery *discovery, const kvr_discovery_op
 /* True once the first lookup of each name given at the start has ended, well or badly. */
 bool kvr_discovery_ready(const kvr_discovery *discovery);
 
-/* Appends Prometheus text. */
-void kvr_discovery_write_metrics(const kvr_discovery *discovery, kvr_buf *out);
+void kvr_discovery_write_metrics(const kvr_discovery *discovery, kvr_prom *prom);
 
 /* Its workers stay in the fleet. Accepts NULL. */
 void kvr_discovery_free(kvr_discovery *discovery);

@@ -3,6 +3,7 @@
 #ifndef KVR_REPLICA_REPLICA_H
 #define KVR_REPLICA_REPLICA_H
 
+#include "base/prom.h"
 #include "fleet/fleet.h"
 #include "http/server.h"
 
@@ -40,8 +41,7 @@ const char *kvr_replica_waiting_for(const kvr_replica *replica);
 void kvr_replica_serve_snapshot(kvr_replica *replica, kvr_http_call *call,
                                 const kvr_http_request *request);
 
-/* Appends Prometheus text. */
-void kvr_replica_write_metrics(const kvr_replica *replica, kvr_buf *out);
+void kvr_replica_write_metrics(const kvr_replica *replica, kvr_prom *prom);
 
 /* The last save of a shutdown, which blocks. False, after a log line, if it failed. */
 bool kvr_replica_save(kvr_replica *replica);
