@@ -45,7 +45,7 @@ typedef struct {
      * The default is {"error": message}. */
     void (*write_error)(kvr_buf *out, int status, const char *message);
     size_t max_body_bytes;     /* 128 MiB */
-    size_t max_buffered_bytes; /* of all requests together; 1 GiB, or two bodies if that is more */
+    size_t max_buffered_bytes; /* of all requests together; 1 GiB, or four bodies if more */
     uint32_t max_connections;  /* 16384 */
     double idle_s;             /* between requests; 120 */
     /* For a request to arrive, plus a second for each 16 KB of it; and for a client with output
