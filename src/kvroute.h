@@ -285,6 +285,8 @@ typedef struct {
     double guess_s;         /* how long a guess that events cannot confirm lasts; 0 is 600 */
     double confirm_s;       /* how long any other outlasts its prefill; 0 is 2 */
     double engine_report_s; /* when an engine's own figures become unknown; 0 is 5 */
+    /* Reservation ids count up from here. A random start keeps two routers' ids apart. */
+    uint64_t reservation_base;
 } kvr_router_options;
 
 /* A label or a header. */
@@ -524,8 +526,10 @@ typedef bool (*kvr_write_fn)(void *context, const void *data, size_t size);
 /* Writes, in a versioned form, what the worker's stream has taught the index, salts included. */
 kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context);
 
-/* Replaces that knowledge with a saved one. On failure the worker is left as after a restart. */
-kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, kvr_error *error);
+/* Replaces that knowledge with what was saved `age_s` ago; the age matters to tiers that expire.
+ * On failure the worker is left as after a restart. */
+kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, double age_s,
+                              kvr_error *error);
 
 /* ---- The relay ---------------------------------------------------------------------------- */
 

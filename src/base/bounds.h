@@ -12,7 +12,7 @@ enum {
     KVR_MAX_LABELS = 64,
     KVR_MAX_WORKERS = 16384,
     KVR_MAX_GROUPS = 64,          /* on one rank */
-    KVR_MAX_CLASSES = 16,         /* pairs of locality and ownership, on one rank */
+    KVR_MAX_LANES = 255,          /* combinations of group, tier and class, on one rank */
     KVR_MAX_IDENTITIES = 1 << 20, /* pairs of adapter and salt */
     KVR_MAX_RESERVATIONS = 1 << 20,
     KVR_MAX_MAPPED_MEDIA = 64,

@@ -168,6 +168,22 @@ void kvr_table_remove(kvr_table *table, kvr_slot *slot) {
     }
 }
 
+bool kvr_table_put(kvr_table *table, uint64_t key, void *pointer) {
+    kvr_slot *slot = kvr_table_insert(table, key, 1);
+    if (slot) {
+        uint64_t bits = (uintptr_t)pointer;
+        *slot = (kvr_slot){key, (uint32_t)bits + 1, (uint32_t)(bits >> 32)};
+    }
+    return slot != NULL;
+}
+
+void kvr_table_delete(kvr_table *table, uint64_t key) {
+    kvr_slot *slot = kvr_table_find(table, key);
+    if (slot) {
+        kvr_table_remove(table, slot);
+    }
+}
+
 bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit, void *context) {
     if (table->count == 0 || *cursor > UINT32_MAX) {
         return false;

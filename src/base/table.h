@@ -85,6 +85,23 @@ kvr_slot *kvr_table_insert(kvr_table *table, uint64_t key, uint32_t value);
 /* Never fails. The last removal frees the table's memory. */
 void kvr_table_remove(kvr_table *table, kvr_slot *slot);
 
+/* A table can hold pointers to allocated objects instead. Their spare low bit keeps `value` set. */
+static inline void *kvr_slot_pointer(const kvr_slot *slot) {
+    uint64_t bits = slot ? (uint64_t)slot->extra << 32 | (slot->value - 1) : 0;
+    return (void *)(uintptr_t)bits; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* NULL if the key is not there. */
+static inline void *kvr_table_get(const kvr_table *table, uint64_t key) {
+    return kvr_slot_pointer(kvr_table_find(table, key));
+}
+
+/* Adds or replaces. False if memory ran out, which cannot happen to a key that is there. */
+bool kvr_table_put(kvr_table *table, uint64_t key, void *pointer);
+
+/* Does nothing if the key is not there. */
+void kvr_table_delete(kvr_table *table, uint64_t key);
+
 /* May change the slot's payload, but nothing else in the table. Returns false to remove it. */
 typedef bool (*kvr_table_visitor)(void *context, kvr_slot *slot);
 
