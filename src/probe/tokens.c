@@ -1,0 +1,20 @@
+#include "probe/tokens.h"
+
+#include "base/bounds.h"
+#include "base/text.h"
+
+bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply) {
+    kvr_json json;
+    kvr_json_start(&json, reply);
+    if (kvr_json_peek(&json) == KVR_JSON_ARRAY &&
+        !(kvr_json_array(&json) && kvr_json_element(&json))) {
+        return false;
+    }
+    kvr_json_object(&json);
+    for (kvr_text name; kvr_json_member(&json, &name); kvr_json_skip(&json)) {
+        if (kvr_text_is(name, "token_ids") || kvr_text_is(name, "tokens")) {
+            return kvr_json_tokens(&json, tokens, KVR_MAX_PROMPT_TOKENS) && tokens->count > 0;
+        }
+    }
+    return false;
+}

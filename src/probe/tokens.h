@@ -1,0 +1,11 @@
+/* tokens.h: the tokens in an engine's reply to /render or /tokenize. */
+#ifndef KVR_PROBE_TOKENS_H
+#define KVR_PROBE_TOKENS_H
+
+#include "json/reader.h"
+
+/* Replaces the content of `tokens`. Of several prompts it reads the first. False if the reply has
+ * no tokens. */
+bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply);
+
+#endif
