@@ -1,0 +1,12 @@
+/* blame.h: turns a Lua error into "file:line: what", at the policy's own line. */
+#ifndef KVR_POLICY_BLAME_H
+#define KVR_POLICY_BLAME_H
+
+#include <lua.h>
+
+#include "kvroute.h"
+
+/* Call it before the stack unwinds. `place` stands in if none of the policy's lines is on it. */
+void kvr_blame(lua_State *lua, const char *message, const char *place, kvr_error *failure);
+
+#endif

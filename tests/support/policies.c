@@ -1,0 +1,44 @@
+#include "support/policies.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+
+kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
+                             kvr_error *error) {
+    char directory[] = "/tmp/kvroute-policy-XXXXXX";
+    char path[256];
+    snprintf(path, sizeof path, "%s/%s", mkdtemp(directory) ? directory : "/nonexistent", file);
+    FILE *out = fopen(path, "w");
+    if (!out || fputs(text, out) < 0 || fclose(out) != 0) {
+        perror(path);
+        abort();
+    }
+    kvr_policy *policy = kvr_policy_load(directory, options, error);
+    unlink(path);
+    rmdir(directory);
+    return policy;
+}
+
+kvr_candidate busy_candidate(uint32_t index) {
+    uint64_t random = kvr_mix(index + 1);
+    double requests = (double)(random % 24);
+    double gpu_tokens = index % 16 == 1 ? 9984 : 2048;
+    return (kvr_candidate){.serial = index + 1,
+                           .instance_id = index + 1,
+                           .gpu_tokens = gpu_tokens,
+                           .cached_tokens = gpu_tokens,
+                           .active_requests = requests,
+                           .active_tokens = requests * 8000,
+                           .pending_prefill_tokens = (double)(random >> 52),
+                           .resident_tokens = 300000,
+                           .capacity_tokens = 430000,
+                           .evicted_age_s = NAN,
+                           .engine_running = NAN,
+                           .engine_waiting = NAN,
+                           .engine_kv_usage = NAN,
+                           .engine_age_s = NAN};
+}

@@ -1,0 +1,14 @@
+/* policies.h: policies written in a test, and workers to show them. */
+#ifndef KVR_SUPPORT_POLICIES_H
+#define KVR_SUPPORT_POLICIES_H
+
+#include "policy/policy.h"
+
+/* Loads a temporary directory that holds one file. */
+kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
+                             kvr_error *error);
+
+/* A worker with instance id `index + 1`, some load and a match, which vary with `index`. */
+kvr_candidate busy_candidate(uint32_t index);
+
+#endif
