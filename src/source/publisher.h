@@ -39,6 +39,9 @@ kvr_status kvr_publisher_send(kvr_publisher *publisher, kvr_text payload);
 /* Numbers a batch and keeps it for replay, but does not send it: a batch lost on the way. */
 kvr_status kvr_publisher_withhold(kvr_publisher *publisher, kvr_text payload);
 
+/* Uses up a number: a batch that not even a replay brings back. */
+void kvr_publisher_skip(kvr_publisher *publisher);
+
 void kvr_publisher_get_status(const kvr_publisher *publisher, kvr_publisher_status *status);
 
 #endif

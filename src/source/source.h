@@ -28,9 +28,9 @@ typedef struct {
     const char *endpoint; /* with the port that a bind to * or 0 got; lasts as long as the source */
     bool connected;       /* if it binds: the connection that last brought a batch is still open */
     bool replaying;
-    /* Nothing is known to be outstanding: its position is proven or given up, and the replay at
-     * its start has ended. One that cannot connect counts as caught up after 3 s. */
+    /* No replay is under way or due. One that cannot connect counts as caught up after 3 s. */
     bool caught_up;
+    bool trusted; /* as the handler's `trust` says */
     bool has_seq;
     uint64_t last_seq;    /* if `has_seq`: the last that was delivered, or given up */
     double message_age_s; /* NaN before any */
@@ -59,10 +59,10 @@ const kvr_position *kvr_source_position(const kvr_source *source);
 /* Stops the callbacks until kvr_source_resume. What arrives meanwhile waits in a bounded queue. */
 void kvr_source_pause(kvr_source *source);
 
-/* Goes on, from `position` unless that is NULL; the source need not be paused. It then has 3 s to
- * prove that the same process still sends and nothing is missing: by a replay whose first batch is
- * the last one seen, or without a replay endpoint by a live batch that repeats or follows it.
- * Otherwise it calls `lost` or `restart`. */
+/* Goes on, from `position` unless that is NULL; the source need not be paused. It is then not
+ * trusted until it proves that the same process still sends and nothing is missing: within 3 s by a
+ * replay whose first batch is the last one seen, or without a replay endpoint by its first live
+ * batch, whenever that comes. If that fails, it calls `lost` or `restart`. */
 void kvr_source_resume(kvr_source *source, const kvr_position *position);
 
 /* Keeps an endpoint bound, and reports the senders that no source has claimed. */

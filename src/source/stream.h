@@ -6,7 +6,7 @@
 
 enum { KVR_POSITION_DIGESTS = 1024 };
 
-/* None of these may be NULL, or close or pause the source. */
+/* None of these may close or pause the source. Only `trust` may be NULL. */
 typedef struct {
     /* Each batch comes once, in order. `payload` lasts for the call. */
     void (*batch)(void *context, uint64_t seq, kvr_text payload);
@@ -14,6 +14,10 @@ typedef struct {
     void (*lost)(void *context);
     /* Another process sends now. */
     void (*restart)(void *context);
+    /* With false: the sender has been gone for over a second, or the position came from elsewhere,
+     * so what earlier batches said should not be acted on, nor yet forgotten. With true: the stream
+     * has proved unbroken and caught up, or `lost` or `restart` has settled it. */
+    void (*trust)(void *context, bool trusted);
 } kvr_stream_handler;
 
 /* How far a stream has been delivered. Zeroed, it is the start. */

@@ -299,3 +299,19 @@ bool kvr_payload_rank(kvr_text payload, uint32_t *dp_rank) {
     *dp_rank = batch.dp_rank;
     return batch.has_rank && !cursor.mistake;
 }
+
+bool kvr_payload_rank_hint(kvr_text payload, uint32_t *dp_rank) {
+    enum { THREE_MEMBERS = 0x93, UINT8_TAG = 0xcc, INT8_TAG = 0xd0 };
+    if (payload.size < 10 || (uint8_t)payload.data[0] != THREE_MEMBERS) {
+        return false;
+    }
+    const uint8_t *last = (const uint8_t *)payload.data + payload.size - 1;
+    for (int width = 0; width < 4; width++) { /* the last byte could end a longer integer */
+        uint8_t tag = *(last - (1 << width));
+        if (tag == UINT8_TAG + width || tag == INT8_TAG + width) {
+            return false;
+        }
+    }
+    *dp_rank = *last;
+    return *last < 0x80;
+}
