@@ -12,7 +12,7 @@ static void redial(kvr_source *source, double now_s) {
     source->sequencer.counts.bad_frames++;
     dialer->redial_s = 0;
     zmq_disconnect(dialer->subscriber.messages.socket, source->endpoint);
-    kvr_channel_connect(&dialer->subscriber.messages, source->endpoint, NULL);
+    kvr_zsocket_connect(&dialer->subscriber.messages, source->endpoint, NULL);
 }
 
 static bool on_report(void *context, double now_s) {
@@ -34,7 +34,7 @@ static bool on_report(void *context, double now_s) {
 static bool on_message(void *context, double now_s) {
     kvr_source *source = context;
     kvr_message message;
-    if (!kvr_channel_receive(&source->dialer.subscriber.messages, &message)) {
+    if (!kvr_zsocket_receive(&source->dialer.subscriber.messages, &message)) {
         return false;
     }
     /* If it came over a new connection, the report of that was sent first, and must count first. */
@@ -56,7 +56,7 @@ kvr_status kvr_dialer_open(kvr_source *source, kvr_error *error) {
                                     .topic = source->topic};
     kvr_status status = kvr_subscriber_open(subscriber, source->sockets, &config, error);
     return status != KVR_OK ? status
-                            : kvr_channel_connect(&subscriber->messages, source->endpoint, error);
+                            : kvr_zsocket_connect(&subscriber->messages, source->endpoint, error);
 }
 
 void kvr_dialer_close(kvr_source *source) {

@@ -2,9 +2,9 @@
 #ifndef KVR_SOURCE_INTAKE_H
 #define KVR_SOURCE_INTAKE_H
 
-#include "source/channel.h"
 #include "source/sequencer.h"
 #include "source/source.h"
+#include "source/zsocket.h"
 
 /* A socket of the source's own, which connects to the engine. */
 typedef struct {
@@ -36,7 +36,7 @@ struct kvr_source {
     kvr_limiter link_log;
     kvr_task stepper;
     double timer_s; /* what the stepper's timer is set for */
-    kvr_channel replay;
+    kvr_zsocket replay;
     uint64_t replay_serial; /* of the request that `replay` was opened for */
     kvr_sequencer sequencer;
 };

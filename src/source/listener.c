@@ -146,7 +146,7 @@ static void note_connection(kvr_source *source, kvr_message *message, double now
 static bool on_message(void *context, double now_s) {
     kvr_listener *listener = context;
     kvr_message message;
-    if (!kvr_channel_receive(&listener->subscriber.messages, &message)) {
+    if (!kvr_zsocket_receive(&listener->subscriber.messages, &message)) {
         return false;
     }
     if (message.count != 3) { /* whoever sent it will show a gap, if it took a number */
@@ -189,8 +189,8 @@ static kvr_status bind_socket(kvr_listener *listener, kvr_error *error) {
     if (status != KVR_OK) {
         return status;
     }
-    kvr_channel_set(&listener->subscriber.messages, ZMQ_BACKLOG, 4096); /* a fleet comes at once */
-    return kvr_channel_bind(&listener->subscriber.messages, listener->asked, &listener->bound,
+    kvr_zsocket_set(&listener->subscriber.messages, ZMQ_BACKLOG, 4096); /* a fleet comes at once */
+    return kvr_zsocket_bind(&listener->subscriber.messages, listener->asked, &listener->bound,
                             error);
 }
 

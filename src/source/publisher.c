@@ -5,8 +5,8 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "source/channel.h"
 #include "source/sequencer.h"
+#include "source/zsocket.h"
 
 enum {
     DEFAULT_BUFFER_BATCHES = 10000,
@@ -31,8 +31,8 @@ typedef struct {
 } reader;
 
 struct kvr_publisher {
-    kvr_channel live;
-    kvr_channel replay;
+    kvr_zsocket live;
+    kvr_zsocket replay;
     char *endpoint;
     char *replay_endpoint;
     char *topic;
@@ -49,7 +49,7 @@ static bool on_subscription(void *context, double now_s) {
     (void)now_s;
     kvr_publisher *publisher = context;
     kvr_message message;
-    if (!kvr_channel_receive(&publisher->live, &message)) {
+    if (!kvr_zsocket_receive(&publisher->live, &message)) {
         return false;
     }
     kvr_text change = kvr_message_frame(&message, 0);
@@ -105,7 +105,7 @@ static int send_reply(kvr_publisher *publisher, const reader *to, const kvr_kept
     }
     frames[count++] = (kvr_text){(const char *)&seq, sizeof seq};
     frames[count++] = batch ? kvr_kept_payload(batch) : (kvr_text){0};
-    return kvr_channel_send(&publisher->replay, frames, count);
+    return kvr_zsocket_send(&publisher->replay, frames, count);
 }
 
 /* Sends the reader its next reply. False if it has no room for one. */
@@ -128,7 +128,7 @@ static bool serve(kvr_publisher *publisher, reader *to, double now_s) {
 static bool on_replay(void *context, double now_s) {
     kvr_publisher *publisher = context;
     kvr_message request;
-    bool busy = kvr_channel_receive(&publisher->replay, &request);
+    bool busy = kvr_zsocket_receive(&publisher->replay, &request);
     if (busy) {
         take_request(publisher, &request, now_s);
         kvr_message_release(&request);
@@ -145,11 +145,11 @@ static bool on_replay(void *context, double now_s) {
 
 /* ---- Opening and sending ------------------------------------------------------------------- */
 
-static kvr_status open_channel(kvr_channel *channel, int type, kvr_task task, kvr_error *error) {
-    kvr_status status = kvr_channel_open(channel, type, task, error);
+static kvr_status open_socket(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error) {
+    kvr_status status = kvr_zsocket_open(zsocket, type, task, error);
     if (status == KVR_OK) {
         int64_t max_bytes = MAX_REQUEST_BYTES;
-        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &max_bytes, sizeof max_bytes);
+        zmq_setsockopt(zsocket->socket, ZMQ_MAXMSGSIZE, &max_bytes, sizeof max_bytes);
     }
     return status;
 }
@@ -158,17 +158,17 @@ static kvr_status open_live(kvr_publisher *publisher, kvr_sockets *sockets,
                             const kvr_publisher_config *config, kvr_error *error) {
     kvr_task task = {.sockets = sockets, .work = on_subscription, .context = publisher};
     kvr_status status = kvr_endpoint_check(config->endpoint, !config->connect, error);
-    status = status != KVR_OK ? status : open_channel(&publisher->live, ZMQ_XPUB, task, error);
+    status = status != KVR_OK ? status : open_socket(&publisher->live, ZMQ_XPUB, task, error);
     if (status != KVR_OK) {
         return status;
     }
-    kvr_channel_set(&publisher->live, ZMQ_SNDHWM, MAX_QUEUED_BATCHES);
-    kvr_channel_set(&publisher->live, ZMQ_XPUB_VERBOSER, 1);
+    kvr_zsocket_set(&publisher->live, ZMQ_SNDHWM, MAX_QUEUED_BATCHES);
+    kvr_zsocket_set(&publisher->live, ZMQ_XPUB_VERBOSER, 1);
     if (!config->connect) {
-        return kvr_channel_bind(&publisher->live, config->endpoint, &publisher->endpoint, error);
+        return kvr_zsocket_bind(&publisher->live, config->endpoint, &publisher->endpoint, error);
     }
     publisher->endpoint = kvr_text_dup(kvr_text_of(config->endpoint));
-    return publisher->endpoint ? kvr_channel_connect(&publisher->live, config->endpoint, error)
+    return publisher->endpoint ? kvr_zsocket_connect(&publisher->live, config->endpoint, error)
                                : kvr_fail(error, KVR_ENOMEM, "no memory for a publisher");
 }
 
@@ -176,12 +176,12 @@ static kvr_status open_replay(kvr_publisher *publisher, kvr_sockets *sockets, co
                               kvr_error *error) {
     kvr_task task = {.sockets = sockets, .work = on_replay, .context = publisher};
     kvr_status status = kvr_endpoint_check(endpoint, true, error);
-    status = status != KVR_OK ? status : open_channel(&publisher->replay, ZMQ_ROUTER, task, error);
+    status = status != KVR_OK ? status : open_socket(&publisher->replay, ZMQ_ROUTER, task, error);
     if (status != KVR_OK) {
         return status;
     }
-    kvr_channel_set(&publisher->replay, ZMQ_ROUTER_MANDATORY, 1); /* wait for a slow reader */
-    return kvr_channel_bind(&publisher->replay, endpoint, &publisher->replay_endpoint, error);
+    kvr_zsocket_set(&publisher->replay, ZMQ_ROUTER_MANDATORY, 1); /* wait for a slow reader */
+    return kvr_zsocket_bind(&publisher->replay, endpoint, &publisher->replay_endpoint, error);
 }
 
 kvr_status kvr_publisher_open(kvr_sockets *sockets, const kvr_publisher_config *config,
@@ -218,8 +218,8 @@ void kvr_publisher_close(kvr_publisher *publisher) {
     while (publisher->readers.first) {
         drop_reader(publisher, publisher->readers.first);
     }
-    kvr_channel_close(&publisher->live);
-    kvr_channel_close(&publisher->replay);
+    kvr_zsocket_close(&publisher->live);
+    kvr_zsocket_close(&publisher->replay);
     kvr_backlog_clear(&publisher->buffer);
     free(publisher->endpoint);
     free(publisher->replay_endpoint);
@@ -241,7 +241,7 @@ kvr_status kvr_publisher_send(kvr_publisher *publisher, kvr_text payload) {
     uint64_t seq = htobe64(publisher->next_seq);
     kvr_status status = kvr_publisher_withhold(publisher, payload);
     kvr_text frames[] = {kvr_text_of(publisher->topic), {(const char *)&seq, sizeof seq}, payload};
-    int failure = kvr_channel_send(&publisher->live, frames, 3);
+    int failure = kvr_zsocket_send(&publisher->live, frames, 3);
     kvr_task_wake(&publisher->live.task);
     return failure != 0 ? KVR_EIO : status;
 }

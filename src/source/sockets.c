@@ -7,7 +7,7 @@
 #include "base/array.h"
 #include "base/bounds.h"
 #include "base/clock.h"
-#include "source/channel.h"
+#include "source/zsocket.h"
 
 /* A source has a SUB, the two ends of its monitor, and at times a DEALER. */
 enum { MAX_SOCKETS = 4 * KVR_MAX_WORKERS - 1 };

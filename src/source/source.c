@@ -20,19 +20,19 @@ static bool on_reply(void *context, double now_s);
 static void request_replay(kvr_source *source, double now_s) {
     kvr_task task = {.sockets = source->sockets, .work = on_reply, .context = source};
     kvr_error error;
-    kvr_status status = kvr_channel_open(&source->replay, ZMQ_DEALER, task, &error);
+    kvr_status status = kvr_zsocket_open(&source->replay, ZMQ_DEALER, task, &error);
     if (status == KVR_OK) {
-        kvr_channel_set(&source->replay, ZMQ_RCVHWM, MAX_QUEUED_REPLIES);
-        status = kvr_channel_connect(&source->replay, source->replay_endpoint, &error);
+        kvr_zsocket_set(&source->replay, ZMQ_RCVHWM, MAX_QUEUED_REPLIES);
+        status = kvr_zsocket_connect(&source->replay, source->replay_endpoint, &error);
     }
     if (status != KVR_OK) {
         kvr_log_limited(&source->link_log, now_s, KVR_LOG_WARN, "%s: %s", source->name,
                         error.message);
-        kvr_channel_close(&source->replay);
+        kvr_zsocket_close(&source->replay);
         return;
     }
     uint64_t from = htobe64(source->sequencer.replay.from);
-    kvr_channel_send(&source->replay, (kvr_text[]){{0}, {(const char *)&from, sizeof from}}, 2);
+    kvr_zsocket_send(&source->replay, (kvr_text[]){{0}, {(const char *)&from, sizeof from}}, 2);
 }
 
 /* Brings the replay socket and the timer in line with the sequencer. */
@@ -40,7 +40,7 @@ static void follow(kvr_source *source, double now_s) {
     const kvr_replay *replay = &source->sequencer.replay;
     bool is_new = replay->serial != source->replay_serial;
     if (source->replay.socket && (is_new || !replay->active)) {
-        kvr_channel_close(&source->replay);
+        kvr_zsocket_close(&source->replay);
     }
     source->replay_serial = replay->serial;
     if (is_new && replay->active) {
@@ -75,7 +75,7 @@ static void after_input(kvr_source *source, double now_s) {
 static bool on_reply(void *context, double now_s) {
     kvr_source *source = context;
     kvr_message message;
-    if (kvr_channel_receive(&source->replay, &message)) {
+    if (kvr_zsocket_receive(&source->replay, &message)) {
         uint64_t seq;
         /* Releases differ in what comes before these two frames. */
         seq = kvr_message_seq(&message, 1, &seq) ? seq : KVR_REPLAY_END;
@@ -188,7 +188,7 @@ void kvr_source_close(kvr_source *source) {
     kvr_list_remove(&source->sockets->sources, &source->link);
     kvr_dialer_close(source);
     kvr_share_close(source);
-    kvr_channel_close(&source->replay);
+    kvr_zsocket_close(&source->replay);
     kvr_task_cancel(&source->stepper);
     kvr_sequencer_close(&source->sequencer);
     free(source->name);

@@ -1,4 +1,4 @@
-#include "source/channel.h"
+#include "source/zsocket.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -28,62 +28,62 @@ static void on_readable(evutil_socket_t fd, short what, void *task) {
     kvr_task_wake(task);
 }
 
-void kvr_channel_set(kvr_channel *channel, int option, int value) {
-    zmq_setsockopt(channel->socket, option, &value, sizeof value);
+void kvr_zsocket_set(kvr_zsocket *zsocket, int option, int value) {
+    zmq_setsockopt(zsocket->socket, option, &value, sizeof value);
 }
 
 /* ZMTP's own heartbeats stay off: libzmq 4.3 can abort if one is due while a queue is full. */
-static void set_options(kvr_channel *channel) {
+static void set_options(kvr_zsocket *zsocket) {
     int64_t max_bytes = KVR_MAX_MESSAGE_BYTES;
-    zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &max_bytes, sizeof max_bytes);
-    kvr_channel_set(channel, ZMQ_LINGER, 0);
-    kvr_channel_set(channel, ZMQ_RECONNECT_IVL_MAX, MAX_RECONNECT_MS);
-    kvr_channel_set(channel, ZMQ_TCP_KEEPALIVE, 1);
-    kvr_channel_set(channel, ZMQ_TCP_KEEPALIVE_IDLE, 10);
-    kvr_channel_set(channel, ZMQ_TCP_KEEPALIVE_INTVL, 5);
-    kvr_channel_set(channel, ZMQ_TCP_KEEPALIVE_CNT, 3);
+    zmq_setsockopt(zsocket->socket, ZMQ_MAXMSGSIZE, &max_bytes, sizeof max_bytes);
+    kvr_zsocket_set(zsocket, ZMQ_LINGER, 0);
+    kvr_zsocket_set(zsocket, ZMQ_RECONNECT_IVL_MAX, MAX_RECONNECT_MS);
+    kvr_zsocket_set(zsocket, ZMQ_TCP_KEEPALIVE, 1);
+    kvr_zsocket_set(zsocket, ZMQ_TCP_KEEPALIVE_IDLE, 10);
+    kvr_zsocket_set(zsocket, ZMQ_TCP_KEEPALIVE_INTVL, 5);
+    kvr_zsocket_set(zsocket, ZMQ_TCP_KEEPALIVE_CNT, 3);
 }
 
-kvr_status kvr_channel_open(kvr_channel *channel, int type, kvr_task task, kvr_error *error) {
-    *channel = (kvr_channel){.task = task, .socket = zmq_socket(task.sockets->context, type)};
+kvr_status kvr_zsocket_open(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error) {
+    *zsocket = (kvr_zsocket){.task = task, .socket = zmq_socket(task.sockets->context, type)};
     int fd;
-    if (!channel->socket || zmq_getsockopt(channel->socket, ZMQ_FD, &fd, &(size_t){sizeof fd})) {
+    if (!zsocket->socket || zmq_getsockopt(zsocket->socket, ZMQ_FD, &fd, &(size_t){sizeof fd})) {
         return fail_to_open(error);
     }
-    set_options(channel);
+    set_options(zsocket);
     /* By its edge, so that a socket that waits for its turn does not wake the loop again. */
-    channel->readable = event_new(task.sockets->base, fd, EV_READ | EV_PERSIST | EV_ET, on_readable,
-                                  &channel->task);
-    if (!channel->readable || event_add(channel->readable, NULL) != 0) {
+    zsocket->readable = event_new(task.sockets->base, fd, EV_READ | EV_PERSIST | EV_ET, on_readable,
+                                  &zsocket->task);
+    if (!zsocket->readable || event_add(zsocket->readable, NULL) != 0) {
         return fail_to_open(error);
     }
-    kvr_task_wake(&channel->task);
+    kvr_task_wake(&zsocket->task);
     return KVR_OK;
 }
 
-void kvr_channel_close(kvr_channel *channel) {
-    kvr_task_cancel(&channel->task);
-    if (channel->readable) {
-        event_free(channel->readable);
+void kvr_zsocket_close(kvr_zsocket *zsocket) {
+    kvr_task_cancel(&zsocket->task);
+    if (zsocket->readable) {
+        event_free(zsocket->readable);
     }
-    if (channel->socket) {
-        zmq_close(channel->socket);
+    if (zsocket->socket) {
+        zmq_close(zsocket->socket);
     }
-    if (channel->bound) {
-        channel->task.sockets->unbound_s = kvr_now_s();
+    if (zsocket->bound) {
+        zsocket->task.sockets->unbound_s = kvr_now_s();
     }
-    *channel = (kvr_channel){0};
+    *zsocket = (kvr_zsocket){0};
 }
 
 /* With IPv6 on, libzmq would not try a name's IPv4 address. */
-static void choose_family(kvr_channel *channel, const char *endpoint) {
-    kvr_channel_set(channel, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
+static void choose_family(kvr_zsocket *zsocket, const char *endpoint) {
+    kvr_zsocket_set(zsocket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
 }
 
-kvr_status kvr_channel_connect(kvr_channel *channel, const char *endpoint, kvr_error *error) {
-    choose_family(channel, endpoint);
-    kvr_task_wake(&channel->task);
-    while (zmq_connect(channel->socket, endpoint) != 0) {
+kvr_status kvr_zsocket_connect(kvr_zsocket *zsocket, const char *endpoint, kvr_error *error) {
+    choose_family(zsocket, endpoint);
+    kvr_task_wake(&zsocket->task);
+    while (zmq_connect(zsocket->socket, endpoint) != 0) {
         if (errno != EINTR) {
             return kvr_fail(error, KVR_EINVAL, "cannot connect to %s: %s", endpoint,
                             zmq_strerror(errno));
@@ -99,36 +99,36 @@ static bool would_delete_file(const char *endpoint) {
            lstat(endpoint + strlen("ipc://"), &found) == 0 && !S_ISSOCK(found.st_mode);
 }
 
-kvr_status kvr_channel_bind(kvr_channel *channel, const char *endpoint, char **bound,
+kvr_status kvr_zsocket_bind(kvr_zsocket *zsocket, const char *endpoint, char **bound,
                             kvr_error *error) {
     if (would_delete_file(endpoint)) {
         return kvr_fail(error, KVR_EIO, "cannot bind %s: a file is in the way", endpoint);
     }
-    choose_family(channel, endpoint);
-    kvr_task_wake(&channel->task);
+    choose_family(zsocket, endpoint);
+    kvr_task_wake(&zsocket->task);
     /* libzmq closes sockets in the background, so the port may be ours for a moment yet. */
-    int tries = kvr_now_s() < channel->task.sockets->unbound_s + 1 ? REBIND_TRIES : 0;
-    while (zmq_bind(channel->socket, endpoint) != 0) {
+    int tries = kvr_now_s() < zsocket->task.sockets->unbound_s + 1 ? REBIND_TRIES : 0;
+    while (zmq_bind(zsocket->socket, endpoint) != 0) {
         if (errno != EINTR && (errno != EADDRINUSE || tries-- == 0)) {
             return kvr_fail(error, KVR_EIO, "cannot bind %s: %s", endpoint, zmq_strerror(errno));
         }
         usleep(1000);
     }
-    channel->bound = true;
+    zsocket->bound = true;
     char name[512] = "";
-    zmq_getsockopt(channel->socket, ZMQ_LAST_ENDPOINT, name, &(size_t){sizeof name});
+    zmq_getsockopt(zsocket->socket, ZMQ_LAST_ENDPOINT, name, &(size_t){sizeof name});
     *bound = kvr_text_dup(kvr_text_of(name));
     return *bound ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "no memory to bind %s", endpoint);
 }
 
 /* ---- Messages ------------------------------------------------------------------------------ */
 
-int kvr_channel_send(kvr_channel *channel, const kvr_text *frames, size_t count) {
+int kvr_zsocket_send(kvr_zsocket *zsocket, const kvr_text *frames, size_t count) {
     int failure = 0;
     for (size_t i = 0; i < count; i++) {
         int flags = ZMQ_DONTWAIT | (i + 1 < count ? ZMQ_SNDMORE : 0);
         size_t size = frames[i].size;
-        while (zmq_send(channel->socket, size > 0 ? frames[i].data : "", size, flags) < 0) {
+        while (zmq_send(zsocket->socket, size > 0 ? frames[i].data : "", size, flags) < 0) {
             if (errno == EINTR) {
                 continue;
             }
@@ -142,8 +142,8 @@ int kvr_channel_send(kvr_channel *channel, const kvr_text *frames, size_t count)
     return failure;
 }
 
-static bool receive_frame(kvr_channel *channel, zmq_msg_t *frame) {
-    while (zmq_msg_recv(frame, channel->socket, ZMQ_DONTWAIT) < 0) {
+static bool receive_frame(kvr_zsocket *zsocket, zmq_msg_t *frame) {
+    while (zmq_msg_recv(frame, zsocket->socket, ZMQ_DONTWAIT) < 0) {
         if (errno != EINTR) {
             return false;
         }
@@ -151,14 +151,14 @@ static bool receive_frame(kvr_channel *channel, zmq_msg_t *frame) {
     return true;
 }
 
-bool kvr_channel_receive(kvr_channel *channel, kvr_message *message) {
+bool kvr_zsocket_receive(kvr_zsocket *zsocket, kvr_message *message) {
     message->count = 0;
     for (bool more = true; more;) {
         zmq_msg_t *frame = &message->parts[message->count % KVR_MAX_FRAMES];
         if (message->count++ < KVR_MAX_FRAMES) {
             zmq_msg_init(frame);
         }
-        if (!receive_frame(channel, frame)) {
+        if (!receive_frame(zsocket, frame)) {
             kvr_message_release(message);
             return false;
         }
@@ -196,7 +196,7 @@ bool kvr_message_seq(kvr_message *message, size_t from_end, uint64_t *seq) {
 kvr_status kvr_subscriber_open(kvr_subscriber *subscriber, kvr_sockets *sockets,
                                const kvr_subscriber_config *config, kvr_error *error) {
     kvr_task task = {.sockets = sockets, .work = config->on_message, .context = config->context};
-    kvr_status status = kvr_channel_open(&subscriber->messages, ZMQ_SUB, task, error);
+    kvr_status status = kvr_zsocket_open(&subscriber->messages, ZMQ_SUB, task, error);
     if (status != KVR_OK) {
         return status;
     }
@@ -208,26 +208,26 @@ kvr_status kvr_subscriber_open(kvr_subscriber *subscriber, kvr_sockets *sockets,
         return fail_to_open(error);
     }
     task.work = config->on_report;
-    status = kvr_channel_open(&subscriber->monitor, ZMQ_PAIR, task, error);
+    status = kvr_zsocket_open(&subscriber->monitor, ZMQ_PAIR, task, error);
     if (status != KVR_OK) {
         return status;
     }
     /* A full queue of reports would block libzmq's one thread, and so every socket. */
-    kvr_channel_set(&subscriber->monitor, ZMQ_RCVHWM, 0);
-    return kvr_channel_connect(&subscriber->monitor, address, error);
+    kvr_zsocket_set(&subscriber->monitor, ZMQ_RCVHWM, 0);
+    return kvr_zsocket_connect(&subscriber->monitor, address, error);
 }
 
 void kvr_subscriber_close(kvr_subscriber *subscriber) {
     if (subscriber->messages.socket) { /* and so would a report that has no reader */
         zmq_socket_monitor(subscriber->messages.socket, NULL, 0);
     }
-    kvr_channel_close(&subscriber->monitor);
-    kvr_channel_close(&subscriber->messages);
+    kvr_zsocket_close(&subscriber->monitor);
+    kvr_zsocket_close(&subscriber->messages);
 }
 
 int kvr_subscriber_report(kvr_subscriber *subscriber, uint32_t *value) {
     kvr_message message;
-    if (!kvr_channel_receive(&subscriber->monitor, &message)) {
+    if (!kvr_zsocket_receive(&subscriber->monitor, &message)) {
         return 0;
     }
     uint16_t event = 0;

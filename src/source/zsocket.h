@@ -1,9 +1,9 @@
-/* channel.h: ZMQ sockets on the event loop, for this folder alone.
+/* zsocket.h: ZMQ sockets on the event loop, for this folder alone.
  *
  * All their work shares one queue of tasks, which take turns. A turn of the loop gives that queue a
  * fixed time, however many sockets are busy, so neither a burst nor a fleet holds up a query. */
-#ifndef KVR_SOURCE_CHANNEL_H
-#define KVR_SOURCE_CHANNEL_H
+#ifndef KVR_SOURCE_ZSOCKET_H
+#define KVR_SOURCE_ZSOCKET_H
 
 #include <event2/event.h>
 #include <zmq.h>
@@ -54,23 +54,23 @@ typedef struct {
     void *socket;
     struct event *readable;
     bool bound;
-} kvr_channel;
+} kvr_zsocket;
 
-/* `task` needs its first three fields. Close the channel even if this fails. */
-kvr_status kvr_channel_open(kvr_channel *channel, int type, kvr_task task, kvr_error *error);
+/* `task` needs its first three fields. Close the socket even if this fails. */
+kvr_status kvr_zsocket_open(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error);
 
-/* Accepts a zeroed or closed channel. Its own work may call this. */
-void kvr_channel_close(kvr_channel *channel);
+/* Accepts a zeroed or closed one. Its own work may call this. */
+void kvr_zsocket_close(kvr_zsocket *zsocket);
 
-void kvr_channel_set(kvr_channel *channel, int option, int value);
-kvr_status kvr_channel_connect(kvr_channel *channel, const char *endpoint, kvr_error *error);
+void kvr_zsocket_set(kvr_zsocket *zsocket, int option, int value);
+kvr_status kvr_zsocket_connect(kvr_zsocket *zsocket, const char *endpoint, kvr_error *error);
 
 /* `bound` gets the endpoint with its port, for the caller to free. */
-kvr_status kvr_channel_bind(kvr_channel *channel, const char *endpoint, char **bound,
+kvr_status kvr_zsocket_bind(kvr_zsocket *zsocket, const char *endpoint, char **bound,
                             kvr_error *error);
 
 /* Never blocks. Returns 0, or the errno of the first frame. */
-int kvr_channel_send(kvr_channel *channel, const kvr_text *frames, size_t count);
+int kvr_zsocket_send(kvr_zsocket *zsocket, const kvr_text *frames, size_t count);
 
 enum { KVR_MAX_FRAMES = 4 }; /* that are kept of one message */
 
@@ -80,7 +80,7 @@ typedef struct {
 } kvr_message;
 
 /* False if none has come. Otherwise release it. */
-bool kvr_channel_receive(kvr_channel *channel, kvr_message *message);
+bool kvr_zsocket_receive(kvr_zsocket *zsocket, kvr_message *message);
 void kvr_message_release(kvr_message *message);
 
 /* Counts back from the last frame, which is 0. Absent if the message is shorter. */
@@ -91,8 +91,8 @@ bool kvr_message_seq(kvr_message *message, size_t from_end, uint64_t *seq);
 
 /* A SUB socket, and a monitor that reports on its connections. */
 typedef struct {
-    kvr_channel messages;
-    kvr_channel monitor;
+    kvr_zsocket messages;
+    kvr_zsocket monitor;
 } kvr_subscriber;
 
 typedef struct {
