@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/hash.h"
+
 enum { LONGEST_WORD = 64 };
 
 static int lower(char c) {
@@ -27,6 +29,19 @@ char *kvr_text_dup(kvr_text text) {
     }
     copy[text.size] = '\0';
     return copy;
+}
+
+kvr_text kvr_text_copy(kvr_text text, char **room) {
+    if (text.size == 0) {
+        return (kvr_text){0};
+    }
+    kvr_text copy = {memcpy(*room, text.data, text.size), text.size};
+    *room += text.size;
+    return copy;
+}
+
+uint64_t kvr_text_hash(kvr_text text, uint64_t seed) {
+    return kvr_hash(text.size > 0 ? text.data : "", text.size, seed);
 }
 
 bool kvr_text_to_u64(kvr_text text, uint64_t *value) {

@@ -34,6 +34,12 @@ bool kvr_text_is_nocase(kvr_text text, const char *string);
 /* Returns a terminated copy for the caller to free, or NULL if memory ran out. */
 char *kvr_text_dup(kvr_text text);
 
+/* Copies `text` to `*room`, and moves that past it. An empty text comes back absent. */
+kvr_text kvr_text_copy(kvr_text text, char **room);
+
+/* XXH3 of its bytes. */
+uint64_t kvr_text_hash(kvr_text text, uint64_t seed);
+
 /* Reads decimal digits and nothing else. False if the number needs over 64 bits. */
 bool kvr_text_to_u64(kvr_text text, uint64_t *value);
 
