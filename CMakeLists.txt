@@ -75,7 +75,7 @@ set_target_properties(kvr_shared PROPERTIES OUTPUT_NAME kvroute VERSION ${PROJEC
                       SOVERSION ${PROJECT_VERSION_MAJOR})
 
 add_library(kvr_service STATIC ${service_sources} src/cli/flags.c)
-target_link_libraries(kvr_service PUBLIC kvr_core PkgConfig::NETWORK ${HTTP_PARSER})
+target_link_libraries(kvr_service PUBLIC kvr_core PkgConfig::NETWORK ${HTTP_PARSER} resolv)
 
 add_executable(kvroute ${cli_sources})
 target_link_libraries(kvroute PRIVATE kvr_service)

@@ -266,8 +266,9 @@ typedef struct {
 
 const char *kvr_hook_name(kvr_hook hook);
 
-/* Loads and exercises a policy directory, or with NULL the shipped default. On a mistake it
- * returns NULL, and `error` names the file and line. `options` may be NULL. */
+/* Loads and exercises a policy directory; or "library:NAME", a built-in alternative; or with NULL
+ * the shipped default. On a mistake it returns NULL, and `error` names the file and line.
+ * `options` may be NULL. */
 kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *options,
                             kvr_error *error);
 void kvr_policy_free(kvr_policy *policy);
@@ -490,6 +491,12 @@ kvr_status kvr_router_prefill_complete(kvr_router *router, uint64_t reservation_
 kvr_status kvr_router_finish(kvr_router *router, uint64_t reservation_id,
                              const kvr_outcome *outcome);
 
+/* Runs inside the call that changed the load, so it may only read the worker. */
+typedef void (*kvr_load_fn)(void *context, kvr_worker *worker);
+
+/* Reports each change in the load that this router has booked. NULL stops the reports. */
+void kvr_router_watch_load(kvr_router *router, kvr_load_fn changed, void *context);
+
 void kvr_router_get_stats(kvr_router *router, kvr_router_stats *stats);
 
 /* Decodes, admits and applies the next message of the worker's stream. One that cannot be read
@@ -509,6 +516,13 @@ void kvr_worker_restart(kvr_worker *worker);
 void kvr_worker_set_state(kvr_worker *worker, kvr_worker_state state);
 void kvr_worker_set_eventless(kvr_worker *worker, bool eventless);
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
+
+/* Copies `labels`. A failure leaves the old ones. */
+kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uint32_t count);
+
+/* While hidden, what its stream has taught earns no credit, though events still apply. This is for
+ * a restored worker, until the stream is known to have gone on unbroken. */
+void kvr_worker_set_hidden(kvr_worker *worker, bool hidden);
 
 /* Load that was booked elsewhere, such as by other replicas. Policies see the sum. */
 void kvr_worker_set_outside_load(kvr_worker *worker, const kvr_load *load);

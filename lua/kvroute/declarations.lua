@@ -336,6 +336,8 @@ kvr_status kvr_router_route(kvr_router *router, const kvr_request *request, kvr_
 kvr_status kvr_router_prefill_complete(kvr_router *router, uint64_t reservation_id);
 kvr_status kvr_router_finish(kvr_router *router, uint64_t reservation_id,
                              const kvr_outcome *outcome);
+typedef void (*kvr_load_fn)(void *context, kvr_worker *worker);
+void kvr_router_watch_load(kvr_router *router, kvr_load_fn changed, void *context);
 void kvr_router_get_stats(kvr_router *router, kvr_router_stats *stats);
 kvr_status kvr_worker_ingest(kvr_worker *worker, const void *payload, size_t size);
 kvr_status kvr_worker_apply(kvr_worker *worker, const kvr_batch *batch, kvr_verdict *verdicts);
@@ -344,6 +346,8 @@ void kvr_worker_restart(kvr_worker *worker);
 void kvr_worker_set_state(kvr_worker *worker, kvr_worker_state state);
 void kvr_worker_set_eventless(kvr_worker *worker, bool eventless);
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
+kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uint32_t count);
+void kvr_worker_set_hidden(kvr_worker *worker, bool hidden);
 void kvr_worker_set_outside_load(kvr_worker *worker, const kvr_load *load);
 void kvr_worker_report(kvr_worker *worker, double running, double waiting, double kv_usage);
 void *kvr_worker_context(const kvr_worker *worker);
