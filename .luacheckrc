@@ -2,3 +2,11 @@ std = "luajit"
 max_line_length = 100
 exclude_files = { "build*/" }
 files["**/*_spec.lua"] = { std = "+busted" }
+
+-- What the sandbox adds for policies.
+local API = { fields = { "log", "count", "hash", "best", "now" } }
+local POLICY = { read_globals = { kvroute = API } }
+files["policies"] = POLICY
+files["examples"] = POLICY
+files["src/cli/assets"] = { read_globals = POLICY.read_globals, ignore = { "212/_.*" } }
+files["lua/kvroute/types.lua"] = { globals = { "kvroute" }, unused_args = false }

@@ -4,7 +4,9 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "policy/inspect.h"
 #include "policy/state.h"
+#include "policy/strays.h"
 
 static const kvr_policy_options DEFAULTS = {.memory_bytes = 64 << 20, .time_limit_s = 0.05};
 static const uint64_t LEAST_BYTES = 1 << 20;
@@ -59,7 +61,7 @@ static bool rehearse(kvr_policy *policy) {
     }
     policy->own.vm.may_compile = false;
     if (!kvr_policy_exercise(policy) ||
-        kvr_sources_check_names(&policy->sources, &policy->last_error) != KVR_OK) {
+        kvr_strays_check(&policy->sources, policy->own.vm.strict, &policy->last_error) != KVR_OK) {
         return false;
     }
     policy->rehearsing = false;
@@ -85,14 +87,15 @@ static void report(const kvr_policy *policy, const char *directory, kvr_error *e
 }
 
 static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy_options options,
-                           kvr_error *error) {
+                           bool strict, kvr_error *error) {
     if (kvr_sources_read(&policy->sources, directory, error) != KVR_OK) {
         return false;
     }
     policy->own.vm = (kvr_vm){.frame = &policy->host.frame,
                               .sources = &policy->sources,
                               .folder = "",
-                              .options = options};
+                              .options = options,
+                              .strict = strict};
     if (!rehearse(policy)) {
         report(policy, directory, error);
         return false;
@@ -105,8 +108,8 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
     return true;
 }
 
-kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *options,
-                            kvr_error *error) {
+static kvr_policy *load(const char *directory, const kvr_policy_options *options, bool strict,
+                        kvr_error *error) {
     kvr_policy_options settled = options ? *options : DEFAULTS;
     if (settle_options(&settled, error) != KVR_OK) {
         return NULL;
@@ -121,7 +124,7 @@ kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *opt
     if (!loaded) {
         kvr_error_set(error, "%s", policy->last_error.message);
     }
-    if (!loaded || (directory && !load_directory(policy, directory, settled, error))) {
+    if (!loaded || (directory && !load_directory(policy, directory, settled, strict, error))) {
         kvr_policy_free(policy);
         return NULL;
     }
@@ -129,6 +132,19 @@ kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *opt
     snprintf(policy->version, sizeof policy->version, "%016" PRIx64,
              kvr_sources_digest(&policy->sources));
     return policy;
+}
+
+kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *options,
+                            kvr_error *error) {
+    return load(directory, options, false, error);
+}
+
+kvr_policy *kvr_policy_load_strictly(const char *directory, kvr_error *error) {
+    return load(directory, NULL, true, error);
+}
+
+const char *kvr_policy_place(const kvr_policy *policy, kvr_hook hook) {
+    return policy->defined[hook] ? policy->own.vm.places[hook] : NULL;
 }
 
 void kvr_policy_free(kvr_policy *policy) {

@@ -101,6 +101,8 @@ static void register_natives(lua_State *lua, kvr_vm *vm) {
     lua_setfield(lua, -2, "frame");
     lua_pushstring(lua, vm->folder);
     lua_setfield(lua, -2, "folder");
+    lua_pushboolean(lua, vm->strict);
+    lua_setfield(lua, -2, "strict");
     set_number(lua, "seed", (double)(vm->options.seed % (UINT64_C(1) << 53)));
     set_number(lua, "layout",
                sizeof(kvr_frame) + sizeof(kvr_candidate) + sizeof(kvr_event) + sizeof(kvr_request) +

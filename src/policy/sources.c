@@ -15,14 +15,16 @@
 static const char SHIPPED[] = "default/";
 static const char LIBRARY[] = "library:";
 static const char LIBRARY_ASSETS[] = "policies/library/";
-static const char *const hook_files[] = {"gate.lua", "key.lua", "weight.lua", "score.lua"};
+
+const char *const kvr_hook_files[KVR_HOOK_FILE_COUNT] = {"gate.lua", "key.lua", "weight.lua",
+                                                         "score.lua"};
 
 static bool ends_with(const char *name, const char *suffix) {
     size_t size = strlen(name);
     return size >= strlen(suffix) && strcmp(name + size - strlen(suffix), suffix) == 0;
 }
 
-static kvr_source *find(const kvr_sources *sources, const char *name) {
+kvr_source *kvr_sources_find(const kvr_sources *sources, const char *name) {
     for (size_t i = 0; i < sources->files.count; i++) {
         if (strcmp(sources->files.items[i].name, name) == 0) {
             return &sources->files.items[i];
@@ -149,14 +151,14 @@ void kvr_sources_free(kvr_sources *sources) {
 
 kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *content,
                            kvr_error *error) {
-    if (sources->directory && strchr(name, '/') && !find(sources, name)) {
+    if (sources->directory && strchr(name, '/') && !kvr_sources_find(sources, name)) {
         kvr_error cause;
         kvr_status status = read_file(sources, name, &cause);
         if (status != KVR_OK && status != KVR_ENOTFOUND) {
             return kvr_fail(error, status, "%s", cause.message);
         }
     }
-    kvr_source *file = find(sources, name);
+    kvr_source *file = kvr_sources_find(sources, name);
     *content = (kvr_text){0};
     if (file) {
         file->used = true;
@@ -165,58 +167,6 @@ kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *con
         *content = shipped(name + strlen(SHIPPED));
     }
     return content->data ? KVR_OK : KVR_ENOTFOUND;
-}
-
-/* Beside a real score.lua, a score2.lua is a draft and no mistake. */
-static const char *meant_file(const kvr_sources *sources, const char *name) {
-    for (size_t i = 0; i < KVR_COUNT(hook_files); i++) {
-        kvr_text stem = {name, strcspn(name, ".")};
-        char wanted[16];
-        snprintf(wanted, sizeof wanted, "%.*s", (int)strcspn(hook_files[i], "."), hook_files[i]);
-        bool alike = kvr_text_suggest(stem, (const char *[]){wanted}, 1) ||
-                     kvr_text_is_nocase((kvr_text){name, KVR_MIN(stem.size, 3)},
-                                        (char[]){wanted[0], wanted[1], wanted[2], '\0'});
-        if (alike && !find(sources, hook_files[i])) {
-            return hook_files[i];
-        }
-    }
-    return NULL;
-}
-
-static kvr_status check_name(const kvr_sources *sources, const char *name, bool has_hooks,
-                             kvr_error *error) {
-    static const char UNUSED[] = "kvroute reads no such file, and no other file requires it";
-    const char *meant = meant_file(sources, name);
-    if (meant) {
-        return kvr_fail(error, KVR_EINVAL, "%s:1: %s; did you mean %s?", name, UNUSED, meant);
-    }
-    if (!strcmp(name, "group.lua")) {
-        return kvr_fail(error, KVR_EINVAL, "%s:1: %s; `group` belongs in key.lua", name, UNUSED);
-    }
-    if (!strcmp(name, "pick.lua") || !strcmp(name, "finish.lua")) {
-        return kvr_fail(error, KVR_EINVAL, "%s:1: %s; `pick` and `finish` belong in score.lua",
-                        name, UNUSED);
-    }
-    if (!has_hooks) {
-        return kvr_fail(error, KVR_EINVAL,
-                        "%s:1: %s; hooks go in gate.lua, key.lua, weight.lua or score.lua", name,
-                        UNUSED);
-    }
-    return KVR_OK;
-}
-
-kvr_status kvr_sources_check_names(const kvr_sources *sources, kvr_error *error) {
-    bool has_hooks = false;
-    for (size_t i = 0; i < KVR_COUNT(hook_files); i++) {
-        has_hooks = has_hooks || find(sources, hook_files[i]);
-    }
-    kvr_status status = KVR_OK;
-    for (size_t i = 0; i < sources->files.count && status == KVR_OK; i++) {
-        if (!sources->files.items[i].used) {
-            status = check_name(sources, sources->files.items[i].name, has_hooks, error);
-        }
-    }
-    return status;
 }
 
 static uint64_t digest_file(const char *name, kvr_text content) {
@@ -230,9 +180,9 @@ uint64_t kvr_sources_digest(const kvr_sources *sources) {
         const kvr_source *file = &sources->files.items[i];
         digest += digest_file(file->name, kvr_buf_text(&file->content));
     }
-    for (size_t i = 0; i < KVR_COUNT(hook_files); i++) {
-        if (!find(sources, hook_files[i])) {
-            digest += digest_file(hook_files[i], shipped(hook_files[i]));
+    for (size_t i = 0; i < KVR_HOOK_FILE_COUNT; i++) {
+        if (!kvr_sources_find(sources, kvr_hook_files[i])) {
+            digest += digest_file(kvr_hook_files[i], shipped(kvr_hook_files[i]));
         }
     }
     return digest;

@@ -7,6 +7,9 @@
 #include "base/buf.h"
 
 enum { KVR_MAX_POLICY_FILES = 256, KVR_MAX_POLICY_FILE_BYTES = 1 << 20 };
+enum { KVR_HOOK_FILE_COUNT = 4 };
+
+extern const char *const kvr_hook_files[KVR_HOOK_FILE_COUNT];
 
 typedef struct {
     char *name; /* from the directory, such as "score.lua" or "lib/cost.lua" */
@@ -25,13 +28,13 @@ typedef struct {
 kvr_status kvr_sources_read(kvr_sources *sources, const char *directory, kvr_error *error);
 void kvr_sources_free(kvr_sources *sources);
 
+/* NULL if it has not been read. */
+kvr_source *kvr_sources_find(const kvr_sources *sources, const char *name);
+
 /* Marks a file as used and returns its text. A subfolder's files are read when first asked for, and
  * "default/NAME" is otherwise the shipped file. KVR_ENOTFOUND leaves `error` alone. */
 kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *content,
                            kvr_error *error);
-
-/* Fails if a file that nothing has used was probably meant to hold hooks. */
-kvr_status kvr_sources_check_names(const kvr_sources *sources, kvr_error *error);
 
 /* Covers the shipped files too, since they fill in for what is missing. */
 uint64_t kvr_sources_digest(const kvr_sources *sources);

@@ -47,7 +47,7 @@ end
 
 ---@param globals table<string, any>
 ---@return table
-local function strict(globals)
+local function guard(globals)
   setmetatable(globals, {
     __index = function(_, name)
       if not WITHHELD[name] then
@@ -93,6 +93,9 @@ function Environment:run(file)
     error(tostring(syntax_error):find(file, 1, true) and syntax_error
       or file .. ":1: not Lua source; " .. syntax_error, 0)
   end
+  if natives.strict then
+    require("kvroute.sandbox.lint")(file, text, chunk --[[@as function]], self.globals)
+  end
   self.texts[file], self.results[file] = text, LOADING
   self.results[file] = chunk()
   return true, self.results[file]
@@ -127,7 +130,7 @@ function Environment.new()
   function globals.require(name)
     return self:require(name)
   end
-  self.globals = strict(globals)
+  self.globals = guard(globals)
   globals._G = self.globals
   return self
 end

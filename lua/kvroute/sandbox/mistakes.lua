@@ -26,7 +26,7 @@ end
 
 ---@param set table<string, any>
 ---@return string[]
-local function sorted_keys(set)
+function mistakes.sorted_keys(set)
   local names = {}
   for name in pairs(set) do
     names[#names + 1] = name
@@ -42,12 +42,12 @@ end
 ---@param otherwise? string
 ---@return string
 function mistakes.advice(word, known, otherwise)
-  local names = sorted_keys(known)
+  local names = mistakes.sorted_keys(known)
   local close = natives.suggest(tostring(word), names)
   if close then
     return format("did you mean '%s'?", close)
   end
-  return otherwise or "there are " .. concat(names, ", ")
+  return otherwise or ("there are " .. concat(names, ", "))
 end
 
 return mistakes

@@ -42,7 +42,8 @@ local function place_of(path, text, name, value)
   if info and info.source:sub(1, 1) == "@" then
     return info.short_src .. ":" .. info.linedefined
   end
-  return path .. ":" .. last_line_with(text, "%f[%w_]" .. tostring(name):gsub("%p", "%%%0") .. "%s*=")
+  local assignment = "%f[%w_]" .. tostring(name):gsub("%p", "%%%0") .. "%s*="
+  return path .. ":" .. last_line_with(text, assignment)
 end
 
 --- Other values may sit beside hooks, but a function must be a hook unless it starts with "_".

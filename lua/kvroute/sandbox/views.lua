@@ -338,4 +338,8 @@ views.outcome = new_view("outcome", function(_, name)
   return read("outcome", OUTCOME, frame.ending, name)
 end)
 
+--- Each view's fields, by the name that hooks usually give it.
+views.fields =
+  { worker = WORKER, event = EVENT, subject = SUBJECT, request = REQUEST, outcome = OUTCOME }
+
 return views

@@ -1,0 +1,101 @@
+-- For `kvroute check`: finds wrong globals and misspelt fields in lines that no sample reaches.
+
+local mistakes = require("kvroute.sandbox.mistakes")
+local natives = require("kvroute.sandbox.natives")
+local util = require("jit.util") --[[@as any]]
+local views = require("kvroute.sandbox.views")
+
+--- Opcodes are numbered differently in each release, so they are learned from samples.
+---@param code string
+---@param position integer
+---@return integer
+local function opcode_in(code, position)
+  return bit.band(util.funcbc(assert(load(code)), position), 0xff)
+end
+
+local GET_GLOBAL, SET_GLOBAL = opcode_in("return x", 1), opcode_in("x = 1", 2)
+
+--- Has the globals word the mistake, as they would if the line ran.
+---@param globals table
+---@param name string
+---@param is_write boolean
+---@return string? mistake
+local function try_global(globals, name, is_write)
+  local ok, result = pcall(function()
+    if is_write then
+      globals[name] = true
+    end
+    return globals[name]
+  end)
+  return not ok and result or nil
+end
+
+---@param file string
+---@param code any a function or its prototype
+---@param globals table
+local function check_globals(file, code, globals)
+  local info = util.funcinfo(code)
+  for position = 1, info.bytecodes - 1 do
+    local instruction = util.funcbc(code, position)
+    local opcode = bit.band(instruction, 0xff)
+    if opcode == GET_GLOBAL or opcode == SET_GLOBAL then
+      local name = util.funck(code, -bit.rshift(instruction, 16) - 1)
+      local mistake = try_global(globals, name, opcode == SET_GLOBAL)
+      if mistake then
+        mistakes.raise("%s:%d: %s", file, util.funcinfo(code, position).currentline, mistake)
+      end
+    end
+  end
+  for i = 1, info.gcconsts do
+    if type(util.funck(code, -i)) == "proto" then
+      check_globals(file, util.funck(code, -i), globals)
+    end
+  end
+end
+
+--- The text without its comments and strings, near enough, and with every line in its place.
+---@param text string
+---@return string
+local function code_of(text)
+  local function blank(long)
+    return (long:gsub("[^\n]", ""))
+  end
+  return (text:gsub("%[=*%[.-%]=*%]", blank):gsub('"[^"\n]*"', ""):gsub("'[^'\n]*'", "")
+    :gsub("%-%-[^\n]*", ""))
+end
+
+--- A variable named `worker` may be the policy's own table. So only a near miss is reported, and
+--- only if the file never sets a field of that name.
+---@param code string
+---@param kind string
+---@param name string
+---@return string? meant
+local function meant_field(code, kind, name)
+  local fields = views.fields[kind]
+  if fields and not fields[name] and not code:find("%f[%w_]" .. name .. "%s*=[^=]") then
+    return natives.suggest(name, mistakes.sorted_keys(fields))
+  end
+end
+
+---@param file string
+---@param code string
+local function check_fields(file, code)
+  for start, kind, name in code:gmatch("%f[%w_]()([%a_]+)[.:]([%a_][%w_]*)") do
+    local meant = meant_field(code, kind, name)
+    if meant then
+      local _, breaks = code:sub(1, start):gsub("\n", "")
+      mistakes.raise("%s:%d: %s has no field '%s'; did you mean '%s'?", file, breaks + 1, kind,
+        name, meant)
+    end
+  end
+end
+
+--- Raises the first mistake.
+---@param file string
+---@param text string
+---@param chunk function
+---@param globals table
+return function(file, text, chunk, globals)
+  check_globals(file, chunk, globals)
+  check_fields(file, code_of(text))
+end

@@ -1,0 +1,110 @@
+---@meta
+-- What policies see, for editors that use lua-language-server. It is never run.
+
+---@alias kvroute.Tier "gpu"|"cpu"|"disk"|"external"
+
+--- What a cache group must hold for a hit to end at some length.
+---@alias kvroute.GroupRule
+---| "prefix" # every block up to there
+---| "window" # the sliding window that ends there
+---| "state" # the block that ends there
+---| "ignore" # nothing
+
+--- One rank of one engine. It is read-only, and lent for one call: keep its `key`, not the worker.
+---@class (exact) kvroute.Worker
+---@field instance_id number rounded above 2^53
+---@field name string the instance id, exactly
+---@field dp_rank integer
+---@field key string "name/dp_rank", which no other worker has
+---@field labels table<string, string?>
+---@field gpu_tokens number of the prompt, each counted once, in its fastest tier
+---@field cpu_tokens number
+---@field disk_tokens number
+---@field external_tokens number
+---@field cached_tokens number the sum of the four tiers
+---@field guessed_tokens number beyond those: sent there lately, and not confirmed by an event
+---@field credit_tokens number their sum by `weight`, with a guess worth a GPU token
+---@field active_requests number in flight
+---@field active_tokens number their prompt tokens
+---@field pending_prefill_tokens number uncached tokens sent and not yet prefilled
+---@field resident_tokens number in its GPU cache
+---@field capacity_tokens? number the size of that cache
+---@field evicted_age_s? number how long the block that it last evicted had been stored
+---@field engine_running? number the engine's own count
+---@field engine_waiting? number
+---@field engine_kv_usage? number from 0 to 1
+---@field engine_age_s? number the age of those three figures
+---@field score number only in `pick`: what `score` returned
+
+---@class (exact) kvroute.Request
+---@field model string
+---@field lora_name? string
+---@field cache_salt? string
+---@field prompt_tokens number estimated, if the router has only the text
+---@field common_tokens number the prefix that every candidate holds
+---@field max_tokens? number
+---@field session? string
+---@field time_s number on a clock that never goes back
+---@field worker_count integer how many candidates there are
+---@field headers table<string, string?> by name, in any case; it cannot be iterated
+---@field prefix_hash fun(self: kvroute.Request, tokens: number): integer of the prompt's start
+
+--- A store or a removal.
+---@class (exact) kvroute.Event
+---@field type "stored"|"removed"
+---@field medium? string as the engine named it
+---@field tier kvroute.Tier
+---@field locality? string
+---@field ownership? string
+---@field lora_name? string
+---@field group_idx? integer
+---@field kind? string such as "full_attention", "sliding_window" or "mamba"
+---@field sliding_window? integer in tokens
+---@field block_size? integer nil for a removal
+---@field block_count integer
+---@field worker kvroute.Worker
+
+--- A request, or the first block of a stored prompt.
+---@class (exact) kvroute.Subject
+---@field model string
+---@field lora_name? string
+---@field cache_salt? string
+
+--- How a request ended.
+---@class (exact) kvroute.Outcome
+---@field ok boolean
+---@field prompt_tokens number
+---@field predicted_tokens number cached and guessed, when the worker was chosen
+---@field cached_tokens? number as the engine reported
+---@field output_tokens? number
+---@field ttft_s? number nil if there was no output
+---@field latency_s number
+---@field session? string
+---@field time_s number
+
+kvroute = {}
+
+--- Writes a line to the router's log, at most ten in ten seconds.
+---@param message string a format, as for string.format
+---@param ... any
+function kvroute.log(message, ...) end
+
+--- Adds to one of the policy's own counters, which /metrics and /policy show.
+---@param name string
+---@param amount? number 1 unless given
+function kvroute.count(name, amount) end
+
+--- An integer below 2^48, the same on every replica and in every run.
+---@param value string|number
+---@param seed? number
+---@return integer
+function kvroute.hash(value, seed) end
+
+--- The worker with the highest `score`, with ties drawn at random.
+---@param workers kvroute.Worker[]
+---@return kvroute.Worker
+function kvroute.best(workers) end
+
+--- The time in seconds, on a clock that never goes back.
+---@return number
+function kvroute.now() end
