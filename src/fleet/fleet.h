@@ -11,7 +11,6 @@
 #include "fleet/spec.h"
 
 struct event_base;
-struct evdns_base;
 
 typedef struct kvr_fleet kvr_fleet;
 typedef struct kvr_instance kvr_instance;
@@ -30,7 +29,8 @@ typedef struct {
     char *replay_endpoint;
     char *topic;
     bool bind;
-    double since_s; /* when the source was opened */
+    double since_s;  /* when the source was opened */
+    uint32_t warned; /* a bit for each kvr_warning_reason that the log has had */
 } kvr_member;
 
 struct kvr_instance {
@@ -60,15 +60,18 @@ typedef struct {
     void (*instance_removing)(void *context, kvr_instance *instance);
 } kvr_fleet_observer;
 
-/* All of these outlive the fleet. */
+/* What it points to outlives the fleet. */
 typedef struct {
     struct event_base *base;
-    struct evdns_base *dns;
     kvr_router *router;
+    double expiry_s[KVR_TIER_COUNT]; /* for the tiers that a registration gives none */
 } kvr_fleet_options;
 
 kvr_fleet *kvr_fleet_new(const kvr_fleet_options *options, kvr_error *error);
 void kvr_fleet_free(kvr_fleet *fleet);
+
+/* Those of the members' sources. */
+struct kvr_sockets *kvr_fleet_sockets(const kvr_fleet *fleet);
 
 /* The caller keeps `observer` alive until it calls kvr_fleet_unobserve, or the fleet is freed. */
 void kvr_fleet_observe(kvr_fleet *fleet, kvr_fleet_observer *observer);
@@ -88,6 +91,9 @@ void kvr_fleet_remove_member(kvr_member *member);
  * added is logged and skipped; the first such failure is returned. */
 kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
                           kvr_error *error);
+
+/* As the router sees it. */
+kvr_worker_state kvr_member_state(const kvr_member *member);
 
 /* A drained instance keeps its cache and its requests, and gets no new ones. */
 void kvr_instance_drain(kvr_instance *instance, bool draining);

@@ -4,13 +4,22 @@
 #define KVR_FLEET_SPEC_H
 
 #include "base/array.h"
-#include "base/buf.h"
+#include "fleet/fields.h"
 
 /* Who asked for a worker, and so who may take it away again. */
-typedef enum { KVR_ORIGIN_API, KVR_ORIGIN_FLAG, KVR_ORIGIN_CONFIG, KVR_ORIGIN_DNS } kvr_origin;
+typedef enum {
+    KVR_ORIGIN_API,
+    KVR_ORIGIN_FLAG,
+    KVR_ORIGIN_CONFIG,
+    KVR_ORIGIN_DNS,
+    KVR_ORIGIN_TOPIC /* the engine itself, by connecting */
+} kvr_origin;
 
-/* "api", "flag", "config" or "dns". */
+/* "api", "flag", "config", "dns" or "topic". */
 const char *kvr_origin_name(kvr_origin origin);
+
+/* Sorted by name. Their texts have terminators. */
+typedef KVR_ARRAY(kvr_pair) kvr_labels;
 
 /* Zeroed, it is empty. It owns its strings, which are NULL unless given. With a `url` and no
  * `dp_rank` it stands for every rank that the engine turns out to have; otherwise for one rank. */
@@ -31,20 +40,35 @@ typedef struct {
     char *replay_endpoint;
     char *topic;
     char *key_file;
-    KVR_ARRAY(kvr_pair) labels; /* sorted by name; their texts have terminators */
+    kvr_labels labels;
     kvr_rank_options options;
 } kvr_spec;
 
+typedef KVR_ARRAY(kvr_spec) kvr_specs;
+
+extern const kvr_fields kvr_spec_fields;
+
+/* kvr_field_set, for one of kvr_spec_fields. */
+kvr_status kvr_spec_assign(kvr_spec *spec, const kvr_field *field, kvr_text key, kvr_value value,
+                           kvr_error *error);
+
 /* Every function that fills a spec can leave it partly filled, so always free it. */
 void kvr_spec_free(kvr_spec *spec);
+void kvr_specs_free(kvr_specs *specs);
 
 /* `copy` must be empty. False if memory ran out. */
 bool kvr_spec_copy(kvr_spec *copy, const kvr_spec *spec);
 
 bool kvr_spec_equal(const kvr_spec *a, const kvr_spec *b);
 
-/* The given id, or else one that depends only on the URL, so that replicas agree on it. */
+/* An id that depends only on `name`, so that replicas agree on it. */
+uint64_t kvr_derive_instance_id(const char *name);
+
+/* The given id, or else the one derived from the URL. */
 uint64_t kvr_spec_instance_id(const kvr_spec *spec);
+
+/* The given routing group, or else "default". */
+const char *kvr_spec_group(const kvr_spec *spec);
 
 /* Reads "URL[,name=value]...", as in "http://a:8000,events=tcp://a:5557,labels.zone=east". */
 kvr_status kvr_spec_parse(kvr_spec *spec, kvr_text text, kvr_error *error);
@@ -58,6 +82,7 @@ kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error);
 
 /* Appends an object that kvr_spec_read_json takes back, with every field but `origin`. */
 void kvr_spec_write_json(const kvr_spec *spec, kvr_buf *out);
+void kvr_labels_write_json(const kvr_labels *labels, kvr_buf *out);
 
 /* KVR_ENOTFOUND if a field that it needs is missing, and KVR_EINVAL for a bad address. */
 kvr_status kvr_spec_check(const kvr_spec *spec, kvr_error *error);

@@ -1,0 +1,13 @@
+/* loop.h: the daemon's timers and signals. */
+#ifndef KVR_DAEMON_LOOP_H
+#define KVR_DAEMON_LOOP_H
+
+#include "daemon/state.h"
+
+/* Nothing runs before the loop does, so the other parts may start later. */
+kvr_status kvr_loop_start(kvr_daemon *daemon, kvr_error *error);
+
+/* Also frees the scratch memory. */
+void kvr_loop_free(kvr_daemon *daemon);
+
+#endif

@@ -1,0 +1,247 @@
+#include "daemon/watcher.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "base/status.h"
+#include "base/timer.h"
+#include "policy/watchdog.h"
+
+enum {
+    POLL_NS = 100 * 1000 * 1000,
+    MOST_UNSETTLED_POLLS = 4, /* a file that never stops changing is loaded all the same */
+    MOST_DEPTH = 3,
+    MOST_ENTRIES = 4096
+};
+
+typedef struct {
+    uint64_t loaded;
+    uint64_t seen;
+    unsigned unsettled_polls;
+} watch;
+
+struct kvr_watcher {
+    kvr_watcher_options options;
+    int wake_fd;
+    struct event *wake;
+    pthread_t thread;
+    watch watches[KVR_WATCH_COUNT]; /* the thread's own */
+    kvr_reload reload;              /* the loop's while `delivering`, and else the thread's */
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t changed;
+    uint64_t asked;
+    bool delivering;
+    bool stopping;
+};
+
+static uint64_t stamp_file(const char *name, const struct stat *file) {
+    int64_t facts[] = {(int64_t)file->st_dev, (int64_t)file->st_ino, file->st_size,
+                       file->st_mtim.tv_sec,  file->st_mtim.tv_nsec, file->st_ctim.tv_sec,
+                       file->st_ctim.tv_nsec};
+    return kvr_hash(name, strlen(name), kvr_hash(facts, sizeof facts, 0));
+}
+
+/* A policy loads neither its specs nor an editor's droppings, so those are no edits. */
+static bool is_policy_file(const char *name) {
+    size_t size = strlen(name);
+    return size > 4 && strcmp(name + size - 4, ".lua") == 0 &&
+           (size < 9 || strcmp(name + size - 9, "_spec.lua") != 0);
+}
+
+/* Entries come in no order, so their stamps are added. */
+static uint64_t stamp_directory(int parent, const char *path, unsigned depth, unsigned *budget) {
+    int fd = openat(parent, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *directory = fd >= 0 ? fdopendir(fd) : NULL;
+    if (!directory) {
+        if (fd >= 0) {
+            close(fd);
+        }
+        return 1;
+    }
+    uint64_t sum = 0;
+    struct stat file;
+    for (struct dirent *entry; *budget > 0 && (entry = readdir(directory)); --*budget) {
+        if (entry->d_name[0] == '.' || fstatat(fd, entry->d_name, &file, 0) != 0) {
+            continue;
+        }
+        if (S_ISDIR(file.st_mode) && depth < MOST_DEPTH) {
+            sum += stamp_directory(fd, entry->d_name, depth + 1, budget);
+        } else if (is_policy_file(entry->d_name)) {
+            sum += stamp_file(entry->d_name, &file);
+        }
+    }
+    closedir(directory);
+    return sum;
+}
+
+uint64_t kvr_watcher_stamp(const char *path) {
+    struct stat file;
+    unsigned budget = MOST_ENTRIES;
+    if (!path || stat(path, &file) != 0) {
+        return 1;
+    }
+    if (S_ISDIR(file.st_mode)) {
+        return stamp_directory(AT_FDCWD, path, 1, &budget);
+    }
+    return S_ISREG(file.st_mode) ? stamp_file(path, &file) : 0; /* a pipe can be read only once */
+}
+
+/* An edit is loaded once it has stood for one poll, so that a half-written file is not. */
+static bool is_due(watch *subject, const char *path, bool asked) {
+    uint64_t stamp = kvr_watcher_stamp(path);
+    bool settled = stamp == subject->seen || ++subject->unsettled_polls >= MOST_UNSETTLED_POLLS;
+    subject->seen = stamp;
+    if (!asked && (stamp == subject->loaded || !settled)) {
+        return false;
+    }
+    *subject = (watch){.loaded = stamp, .seen = stamp};
+    return true;
+}
+
+static bool load_edits(kvr_watcher *watcher, bool asked) {
+    const kvr_watcher_options *options = &watcher->options;
+    bool any = asked;
+    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
+        const char *path = options->paths[subject];
+        kvr_loaded *loaded = &watcher->reload.subjects[subject];
+        loaded->tried = path && is_due(&watcher->watches[subject], path, asked);
+        if (loaded->tried && subject == KVR_WATCH_CONFIG) {
+            loaded->ok =
+                kvr_config_load(&loaded->config, options->origin, &loaded->error) == KVR_OK;
+        } else if (loaded->tried) {
+            loaded->policy = kvr_policy_load(path, &options->policy, &loaded->error);
+            loaded->ok = loaded->policy != NULL;
+        }
+        any |= loaded->tried;
+    }
+    return any;
+}
+
+/* Returns with the lock held: false to stop, and true for the next poll. */
+static bool wait_for_turn(kvr_watcher *watcher) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec += (deadline.tv_nsec + POLL_NS) / 1000000000;
+    deadline.tv_nsec = (deadline.tv_nsec + POLL_NS) % 1000000000;
+    for (bool late = false; !watcher->stopping;) {
+        if (watcher->delivering) {
+            pthread_cond_wait(&watcher->changed, &watcher->lock);
+        } else if (late || watcher->asked != watcher->reload.ticket) {
+            return true;
+        } else {
+            late = pthread_cond_clockwait(&watcher->changed, &watcher->lock, CLOCK_MONOTONIC,
+                                          &deadline) == ETIMEDOUT;
+        }
+    }
+    return false;
+}
+
+static void *run_thread(void *context) {
+    kvr_watcher *watcher = context;
+    kvr_watchdog_arm();
+    pthread_mutex_lock(&watcher->lock);
+    while (wait_for_turn(watcher)) {
+        bool asked = watcher->asked != watcher->reload.ticket;
+        watcher->reload.ticket = watcher->asked;
+        pthread_mutex_unlock(&watcher->lock);
+        bool any = load_edits(watcher, asked);
+        pthread_mutex_lock(&watcher->lock);
+        watcher->delivering = any;
+        if (any) {
+            eventfd_write(watcher->wake_fd, 1);
+        }
+    }
+    pthread_mutex_unlock(&watcher->lock);
+    kvr_watchdog_disarm();
+    return NULL;
+}
+
+static void discard(kvr_reload *reload) {
+    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
+        kvr_policy_free(reload->subjects[subject].policy);
+        kvr_config_free(&reload->subjects[subject].config);
+        reload->subjects[subject] = (kvr_loaded){0};
+    }
+}
+
+static void on_wake(evutil_socket_t fd, short what, void *context) {
+    (void)what;
+    kvr_watcher *watcher = context;
+    eventfd_t count;
+    if (eventfd_read(fd, &count) != 0) {
+        return;
+    }
+    /* The thread is idle until `delivering` ends, but taking the lock makes its writes visible. */
+    pthread_mutex_lock(&watcher->lock);
+    pthread_mutex_unlock(&watcher->lock);
+    watcher->options.on_reload(watcher->options.context, &watcher->reload);
+    discard(&watcher->reload);
+    pthread_mutex_lock(&watcher->lock);
+    watcher->delivering = false;
+    pthread_cond_signal(&watcher->changed);
+    pthread_mutex_unlock(&watcher->lock);
+}
+
+static void release(kvr_watcher *watcher) {
+    kvr_event_free(watcher->wake);
+    if (watcher->wake_fd >= 0) {
+        close(watcher->wake_fd);
+    }
+    discard(&watcher->reload);
+    free(watcher);
+}
+
+kvr_watcher *kvr_watcher_new(const kvr_watcher_options *options, kvr_error *error) {
+    kvr_watcher *watcher = malloc(sizeof *watcher);
+    if (!watcher) {
+        kvr_error_set(error, "out of memory");
+        return NULL;
+    }
+    *watcher = (kvr_watcher){.options = *options,
+                             .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                             .lock = PTHREAD_MUTEX_INITIALIZER,
+                             .changed = PTHREAD_COND_INITIALIZER};
+    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
+        watcher->watches[subject].loaded = options->stamps[subject];
+        watcher->watches[subject].seen = options->stamps[subject];
+    }
+    if (watcher->wake_fd >= 0) {
+        watcher->wake =
+            event_new(options->base, watcher->wake_fd, EV_READ | EV_PERSIST, on_wake, watcher);
+    }
+    if (!watcher->wake || event_add(watcher->wake, NULL) != 0 ||
+        pthread_create(&watcher->thread, NULL, run_thread, watcher) != 0) {
+        kvr_error_set(error, "cannot start watching for edits: out of descriptors or threads");
+        release(watcher);
+        return NULL;
+    }
+    return watcher;
+}
+
+void kvr_watcher_free(kvr_watcher *watcher) {
+    if (!watcher) {
+        return;
+    }
+    pthread_mutex_lock(&watcher->lock);
+    watcher->stopping = true;
+    pthread_cond_signal(&watcher->changed);
+    pthread_mutex_unlock(&watcher->lock);
+    pthread_join(watcher->thread, NULL);
+    release(watcher);
+}
+
+uint64_t kvr_watcher_ask(kvr_watcher *watcher) {
+    pthread_mutex_lock(&watcher->lock);
+    uint64_t ticket = ++watcher->asked;
+    pthread_cond_signal(&watcher->changed);
+    pthread_mutex_unlock(&watcher->lock);
+    return ticket;
+}

@@ -1,0 +1,52 @@
+/* watcher.h: a thread that notices edits and loads the edited files, so that the event loop never
+ * waits for a disk or for a policy's trial run.
+ *
+ * It compares what stat(2) says, ten times a second. Unlike inotify, that sees a write, a rename
+ * and a swapped symbolic link alike, at any level of the path and on any file system. */
+#ifndef KVR_DAEMON_WATCHER_H
+#define KVR_DAEMON_WATCHER_H
+
+#include "config/config.h"
+
+struct event_base;
+typedef struct kvr_watcher kvr_watcher;
+
+typedef enum { KVR_WATCH_POLICY, KVR_WATCH_SHADOW, KVR_WATCH_CONFIG, KVR_WATCH_COUNT } kvr_subject;
+
+/* The callback may take `policy` or `config` over, by zeroing it here. */
+typedef struct {
+    bool tried;
+    bool ok;
+    kvr_policy *policy;
+    kvr_config config;
+    kvr_error error;
+} kvr_loaded;
+
+typedef struct {
+    kvr_loaded subjects[KVR_WATCH_COUNT];
+    uint64_t ticket; /* the last of kvr_watcher_ask's that this answers */
+} kvr_reload;
+
+/* What it points to outlives the watcher. */
+typedef struct {
+    struct event_base *base;
+    const char *paths[KVR_WATCH_COUNT]; /* NULL for a subject that there is none of */
+    uint64_t stamps[KVR_WATCH_COUNT];   /* from before each was first loaded */
+    kvr_policy_options policy;
+    const kvr_config_origin *origin;
+    void (*on_reload)(void *context, kvr_reload *reload); /* runs on the loop */
+    void *context;
+} kvr_watcher_options;
+
+/* A digest of the metadata of a file, or of the Lua files under a directory. */
+uint64_t kvr_watcher_stamp(const char *path);
+
+kvr_watcher *kvr_watcher_new(const kvr_watcher_options *options, kvr_error *error);
+
+/* Waits for a load that has begun. Accepts NULL. */
+void kvr_watcher_free(kvr_watcher *watcher);
+
+/* Loads every subject again, edited or not. Tickets count up from 1. */
+uint64_t kvr_watcher_ask(kvr_watcher *watcher);
+
+#endif

@@ -1,0 +1,79 @@
+/* internal.h: what the fleet's files share. */
+#ifndef KVR_FLEET_INTERNAL_H
+#define KVR_FLEET_INTERNAL_H
+
+#include "base/log.h"
+#include "fleet/warnings.h"
+#include "source/source.h"
+
+/* What an instance's `specs` really point to. */
+typedef struct {
+    kvr_spec spec;
+    const void *owner;           /* of kvr_fleet_sync, or NULL */
+    bool leaving;                /* it goes when its last request ends */
+    KVR_ARRAY(uint32_t) dropped; /* ranks that were unregistered one by one */
+} kvr_registration;
+
+struct kvr_fleet {
+    kvr_fleet_options options;
+    kvr_sockets *sockets;
+    KVR_ARRAY(kvr_instance *) instances;
+    kvr_list observers;
+    struct event *departures; /* pending while a registration is leaving */
+    uint64_t version;
+    kvr_limiter failures;
+    kvr_limiter warnings[KVR_WARNING_COUNT];
+};
+
+static inline kvr_registration *kvr_registration_of(const kvr_spec *spec) {
+    return KVR_OWNER(spec, kvr_registration, spec);
+}
+
+/* Runs one callback of every observer that has it. */
+#define KVR_NOTIFY(fleet, callback, subject)                                                       \
+    for (kvr_link *at = (fleet)->observers.first; at; at = at->next) {                             \
+        kvr_fleet_observer *observer = KVR_OWNER(at, kvr_fleet_observer, link);                    \
+        if (observer->callback) {                                                                  \
+            observer->callback(observer->context, subject);                                        \
+        }                                                                                          \
+    }
+
+/* ---- members.c ---- */
+
+/* The registration that names this rank, as opposed to covering it with the whole engine. */
+kvr_registration *kvr_instance_claim(const kvr_instance *instance, uint32_t dp_rank);
+
+/* Makes the members what the registrations and the engine's facts call for. It goes on past a
+ * failure, and returns the first. */
+kvr_status kvr_members_settle(kvr_instance *instance, kvr_error *error);
+
+/* Tells the router which of them are up, draining or down. */
+void kvr_members_show_state(const kvr_instance *instance);
+
+/* Frees the members that came from `spec`, or with NULL all. */
+void kvr_members_drop(kvr_instance *instance, const kvr_spec *spec);
+void kvr_member_drop(kvr_member *member);
+
+/* ---- engine.c ---- */
+
+/* Gives the instance its URL, and starts asking the engine there. */
+kvr_status kvr_engine_attach(kvr_instance *instance, const kvr_spec *spec, kvr_error *error);
+void kvr_engine_detach(kvr_instance *instance);
+
+/* ---- fleet.c ---- */
+
+kvr_status kvr_fleet_add_owned(kvr_fleet *fleet, const kvr_spec *spec, const void *owner,
+                               kvr_error *error);
+
+/* Frees it and its members, but leaves the instance, even if that is now empty. */
+void kvr_instance_forget(kvr_instance *instance, kvr_registration *registration);
+
+/* Removes the instance if no registration is left, and else settles its members. */
+void kvr_instance_tidy(kvr_instance *instance);
+
+/* ---- sync.c ---- */
+
+/* Removes the leaving registrations that have no request left. */
+void kvr_fleet_see_off(kvr_fleet *fleet);
+
+#endif

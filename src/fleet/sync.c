@@ -1,0 +1,150 @@
+/* Keeps the fleet in step with a declared list, such as the configuration's or a DNS name's. */
+#include "base/status.h"
+#include "base/timer.h"
+#include "fleet/internal.h"
+
+static const double DEPARTURE_POLL_S = 0.1;
+
+static bool is_idle(const kvr_instance *instance, const kvr_spec *spec) {
+    for (size_t i = 0; i < instance->members.count; i++) {
+        kvr_worker_info info;
+        kvr_worker_get_info(instance->members.items[i]->worker, &info);
+        if (instance->members.items[i]->spec == spec && info.load.active_requests > 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Returns true if one of its registrations still has to wait. */
+static bool see_off(kvr_instance *instance) {
+    size_t before = instance->specs.count;
+    bool waiting = false;
+    kvr_members_show_state(instance);
+    for (size_t i = before; i-- > 0;) {
+        kvr_registration *registration = kvr_registration_of(instance->specs.items[i]);
+        if (registration->leaving && is_idle(instance, &registration->spec)) {
+            kvr_log(KVR_LOG_INFO, "worker %s has left", instance->name);
+            kvr_instance_forget(instance, registration);
+        } else {
+            waiting = waiting || registration->leaving;
+        }
+    }
+    if (instance->specs.count < before) {
+        kvr_instance_tidy(instance);
+    }
+    return waiting;
+}
+
+void kvr_fleet_see_off(kvr_fleet *fleet) {
+    bool waiting = false;
+    for (size_t i = fleet->instances.count; i-- > 0;) {
+        waiting = see_off(fleet->instances.items[i]) || waiting;
+    }
+    if (waiting) {
+        kvr_timer_set(fleet->departures, DEPARTURE_POLL_S);
+    }
+}
+
+static bool keeps_members(const kvr_spec *old, const kvr_spec *spec) {
+    kvr_spec edited = *old;
+    edited.labels = spec->labels;
+    edited.drain = spec->drain;
+    edited.block_size = spec->block_size;
+    edited.capacity_tokens = spec->capacity_tokens;
+    return kvr_spec_equal(&edited, spec);
+}
+
+static kvr_status edit_in_place(kvr_instance *instance, kvr_spec *old, const kvr_spec *spec,
+                                kvr_error *error) {
+    kvr_spec copy = {0};
+    kvr_status status = kvr_spec_copy(&copy, spec) ? KVR_OK : KVR_ENOMEM;
+    for (size_t i = 0; status == KVR_OK && i < instance->members.count; i++) {
+        kvr_worker *worker = instance->members.items[i]->worker;
+        if (instance->members.items[i]->spec == old) {
+            status =
+                kvr_worker_set_labels(worker, spec->labels.items, (uint32_t)spec->labels.count);
+            kvr_worker_set_capacity(worker, spec->capacity_tokens);
+        }
+    }
+    if (status != KVR_OK) {
+        kvr_spec_free(&copy);
+        return kvr_fail(error, status, "out of memory");
+    }
+    kvr_spec_free(old);
+    *old = copy;
+    return KVR_OK;
+}
+
+static kvr_status sync_one(kvr_fleet *fleet, const void *owner, const kvr_spec *spec,
+                           kvr_error *error) {
+    kvr_instance *instance = kvr_fleet_find(fleet, kvr_spec_instance_id(spec));
+    kvr_registration *old = instance ? kvr_instance_claim(instance, spec->dp_rank) : NULL;
+    if (!old || old->owner != owner) {
+        return kvr_fleet_add_owned(fleet, spec, owner, error);
+    }
+    old->spec.origin = spec->origin;
+    if (kvr_spec_equal(&old->spec, spec)) {
+        return KVR_OK;
+    }
+    if (old->spec.drain != spec->drain) {
+        kvr_instance_drain(instance, spec->drain);
+    }
+    if (keeps_members(&old->spec, spec)) {
+        return edit_in_place(instance, &old->spec, spec, error);
+    }
+    /* The instance stays, and with it the connections to its engine. */
+    kvr_instance_forget(instance, old);
+    return kvr_fleet_add_owned(fleet, spec, owner, error);
+}
+
+static void mark_leaving(const kvr_fleet *fleet, const void *owner) {
+    for (size_t i = 0; i < fleet->instances.count; i++) {
+        const kvr_instance *instance = fleet->instances.items[i];
+        for (size_t at = 0; at < instance->specs.count; at++) {
+            kvr_registration *registration = kvr_registration_of(instance->specs.items[at]);
+            registration->leaving = registration->leaving || registration->owner == owner;
+        }
+    }
+}
+
+/* Takes back the departure of the registration that `spec` continues, if there is one. */
+static void confirm(kvr_fleet *fleet, const void *owner, const kvr_spec *spec) {
+    kvr_instance *instance = kvr_fleet_find(fleet, kvr_spec_instance_id(spec));
+    kvr_registration *old = instance ? kvr_instance_claim(instance, spec->dp_rank) : NULL;
+    if (!old || !old->leaving) {
+        return;
+    }
+    old->owner = owner;
+    old->leaving = false;
+    if (!kvr_same_string(old->spec.url, spec->url) ||
+        !kvr_same_string(old->spec.key_file, spec->key_file) ||
+        !kvr_same_string(old->spec.model_name, spec->model_name) ||
+        strcmp(instance->routing_group, kvr_spec_group(spec)) != 0) {
+        kvr_fleet_remove(instance); /* its id now stands for another engine */
+    }
+}
+
+/* Those that stay are confirmed, and those that go are seen off, before any new one is added: it
+ * may need an address that another has bound. */
+kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
+                          kvr_error *error) {
+    mark_leaving(fleet, owner);
+    for (size_t i = 0; i < count; i++) {
+        confirm(fleet, owner, &specs[i]);
+    }
+    kvr_fleet_see_off(fleet);
+    kvr_status first = KVR_OK;
+    for (size_t i = 0; i < count; i++) {
+        kvr_error cause;
+        kvr_status status = sync_one(fleet, owner, &specs[i], &cause);
+        if (status == KVR_OK) {
+            continue;
+        }
+        kvr_error_set(&cause, "worker %s: %s", specs[i].url ? specs[i].url : specs[i].endpoint,
+                      cause.message);
+        kvr_log_limited(&fleet->failures, kvr_now_s(), KVR_LOG_ERROR, "%s", cause.message);
+        first = first == KVR_OK ? kvr_fail(error, status, "%s", cause.message) : first;
+    }
+    return first;
+}

@@ -1,0 +1,33 @@
+/* warnings.h: what looks wrong with a rank, and the likely fix. */
+#ifndef KVR_FLEET_WARNINGS_H
+#define KVR_FLEET_WARNINGS_H
+
+#include "fleet/fleet.h"
+
+typedef enum {
+    KVR_WARNING_NO_EVENTS,
+    KVR_WARNING_NOT_CONNECTED,
+    KVR_WARNING_UNPROVEN,
+    KVR_WARNING_SILENT,
+    KVR_WARNING_ORPHANS,
+    KVR_WARNING_UNKNOWN_MEDIUM,
+    KVR_WARNING_ALL_REFUSED,
+    KVR_WARNING_BAD_MESSAGES,
+    KVR_WARNING_MISSED_BATCHES,
+    KVR_WARNING_COUNT
+} kvr_warning_reason;
+
+typedef struct {
+    const char *reason; /* such as "orphans" */
+    const char *message;
+} kvr_warning;
+
+kvr_warning kvr_warning_of(kvr_warning_reason reason);
+
+/* A bit for each reason that holds now. `info` is its worker's. */
+uint32_t kvr_member_warnings(const kvr_member *member, const kvr_worker_info *info, double now_s);
+
+/* Logs the warnings that have begun since the last call, at a limited rate. */
+void kvr_fleet_log_warnings(kvr_fleet *fleet, double now_s);
+
+#endif
