@@ -8,5 +8,5 @@ local API = { fields = { "log", "count", "hash", "best", "now" } }
 local POLICY = { read_globals = { kvroute = API } }
 files["policies"] = POLICY
 files["examples"] = POLICY
-files["src/cli/assets"] = { read_globals = POLICY.read_globals, ignore = { "212/_.*" } }
+files["src/cli/assets"] = POLICY
 files["lua/kvroute/types.lua"] = { globals = { "kvroute" }, unused_args = false }

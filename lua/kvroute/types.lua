@@ -46,6 +46,7 @@
 ---@field session? string
 ---@field time_s number on a clock that never goes back
 ---@field worker_count integer how many candidates there are
+---@field fleet_requests number the sum of their `active_requests`
 ---@field headers table<string, string?> by name, in any case; it cannot be iterated
 ---@field prefix_hash fun(self: kvroute.Request, tokens: number): integer of the prompt's start
 

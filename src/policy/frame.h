@@ -25,6 +25,7 @@ struct kvr_frame {
     const kvr_ending *ending;
 
     double now_s;
+    double fleet_requests; /* summed while the candidates are weighed */
     int32_t answer; /* `group`'s rule, or the index that `pick` chose */
 
     /* What policies call. Unlike Lua's C functions, these can be called from compiled code. */

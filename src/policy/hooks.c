@@ -155,6 +155,7 @@ kvr_choice kvr_policy_choose(kvr_policy *policy, const kvr_question *question,
 
 void kvr_policy_finish(kvr_policy *policy, const kvr_candidate *worker, const kvr_ending *ending) {
     show_workers(policy, worker, 1)->ending = ending;
-    ask(policy, KVR_HOOK_FINISH);
+    attempt(policy, &policy->own, KVR_HOOK_FINISH);
+    attempt(policy, &policy->shipped, KVR_HOOK_FINISH); /* the shipped score learns from it */
     show_workers(policy, NULL, 0)->ending = NULL;
 }

@@ -207,7 +207,10 @@ bool kvr_vm_start(kvr_vm *vm) {
 }
 
 uint64_t kvr_vm_bytes(const kvr_vm *vm) {
-    return vm->lua ? (uint64_t)lua_gc(vm->lua, LUA_GCCOUNT, 0) << 10 : 0;
+    if (!vm->lua) {
+        return 0;
+    }
+    return ((uint64_t)lua_gc(vm->lua, LUA_GCCOUNT, 0) << 10) + (uint64_t)lua_gc(vm->lua, LUA_GCCOUNTB, 0);
 }
 
 void kvr_vm_close(kvr_vm *vm) {

@@ -48,6 +48,7 @@ struct kvr_frame {
     const kvr_question *question;
     const kvr_ending *ending;
     double now_s;
+    double fleet_requests;
     int32_t answer;
     bool (*may_log)(kvr_frame *frame);
     void (*log)(kvr_frame *frame, const char *message);

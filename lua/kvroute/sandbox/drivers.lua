@@ -71,6 +71,7 @@ function drivers.weight(weight)
   -- No local holds a row across a call, since a trace that ended there would have to box it.
   return function()
     cover_candidates()
+    local requests = 0
     for slot = 0, frame.count - 1 do
       local credit = worth("gpu", slot)
         * (frame.candidates[slot].gpu_tokens + frame.candidates[slot].guessed_tokens)
@@ -81,7 +82,9 @@ function drivers.weight(weight)
           + worth("external", slot) * external
       end
       frame.candidates[slot].credit_tokens = credit
+      requests = requests + frame.candidates[slot].active_requests
     end
+    frame.fleet_requests = requests
   end
 end
 

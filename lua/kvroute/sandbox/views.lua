@@ -302,6 +302,9 @@ local REQUEST = {
   worker_count = function()
     return frame.count
   end,
+  fleet_requests = function()
+    return frame.fleet_requests
+  end,
   headers = function()
     return headers
   end,
