@@ -15,10 +15,9 @@ enum {
 };
 
 /* The fields that differ from one event to the next. */
-static const uint32_t VARYING = KVR_FIELD_BIT(HASHES) | KVR_FIELD_BIT(PARENT) |
-                                KVR_FIELD_BIT(TOKENS) | KVR_FIELD_BIT(EXTRA_KEYS) |
-                                KVR_FIELD_BIT(SESSION) | KVR_FIELD_BIT(LOOKAHEAD) |
-                                KVR_FIELD_BIT(MEDIA_SPANS);
+static const uint32_t VARYING = KVR_WIRE_BIT(HASHES) | KVR_WIRE_BIT(PARENT) | KVR_WIRE_BIT(TOKENS) |
+                                KVR_WIRE_BIT(EXTRA_KEYS) | KVR_WIRE_BIT(SESSION) |
+                                KVR_WIRE_BIT(LOOKAHEAD) | KVR_WIRE_BIT(MEDIA_SPANS);
 
 /* A batch is mostly short events that differ only in those fields. A shape is one that was read in
  * full, as the bytes around them. Where the same bytes come again, they mean the same:
@@ -29,7 +28,7 @@ static const uint32_t VARYING = KVR_FIELD_BIT(HASHES) | KVR_FIELD_BIT(PARENT) |
 typedef struct {
     bool usable;
     uint32_t gap_count;
-    kvr_field gaps[MAX_GAPS];
+    kvr_wire_field gaps[MAX_GAPS];
     kvr_text fixed[MAX_GAPS + 1];
     uint32_t seen;
     kvr_event event; /* before it was finished */
@@ -81,7 +80,7 @@ static void end_fixed(shape *seen, const kvr_cursor *cursor) {
 }
 
 /* Reads a field, and notes where it lay if it is one that varies. */
-static void read_field(kvr_draft *draft, kvr_field field, shape *seen) {
+static void read_field(kvr_draft *draft, kvr_wire_field field, shape *seen) {
     bool is_gap = VARYING >> field & 1;
     seen->usable = seen->usable && !(is_gap && seen->gap_count == MAX_GAPS);
     if (!is_gap || !seen->usable) {
@@ -96,8 +95,9 @@ static void read_field(kvr_draft *draft, kvr_field field, shape *seen) {
 
 static void read_fields(kvr_draft *draft, kvr_item event, shape *seen) {
     for (uint32_t i = 0; event.type >= KVR_ITEM_ARRAY && i < event.size; i++) {
-        kvr_field field = event.type == KVR_ITEM_MAP ? kvr_field_named(read_key(&draft->cursor))
-                                                     : kvr_field_in_slot(draft->event->type, i);
+        kvr_wire_field field = event.type == KVR_ITEM_MAP
+                                   ? kvr_wire_field_named(read_key(&draft->cursor))
+                                   : kvr_wire_field_in_slot(draft->event->type, i);
         read_field(draft, field, seen);
     }
 }

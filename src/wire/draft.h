@@ -44,7 +44,7 @@ static inline void *kvr_draft_take(kvr_draft *draft, size_t count, size_t item_s
 }
 
 /* Reads the next value, whatever it is. It replaces all that the field set before. */
-void kvr_draft_read(kvr_draft *draft, kvr_field field);
+void kvr_draft_read(kvr_draft *draft, kvr_wire_field field);
 
 /* Names the event's fault, or works out its salt, its lookahead and its opaque blocks. */
 void kvr_draft_finish(kvr_draft *draft);

@@ -5,8 +5,8 @@
 
 static uint32_t required_fields(kvr_event_type type) {
     /* A store that left its parent out would pass for the start of a prompt. */
-    uint32_t store = KVR_FIELD_BIT(PARENT) | KVR_FIELD_BIT(TOKENS) | KVR_FIELD_BIT(BLOCK_SIZE);
-    return KVR_FIELD_BIT(TYPE) | (type <= KVR_EVENT_REMOVED ? KVR_FIELD_BIT(HASHES) : 0) |
+    uint32_t store = KVR_WIRE_BIT(PARENT) | KVR_WIRE_BIT(TOKENS) | KVR_WIRE_BIT(BLOCK_SIZE);
+    return KVR_WIRE_BIT(TYPE) | (type <= KVR_EVENT_REMOVED ? KVR_WIRE_BIT(HASHES) : 0) |
            (type == KVR_EVENT_STORED ? store : 0);
 }
 
@@ -18,13 +18,13 @@ static bool is_dense(const kvr_event *event) {
 static uint32_t conflicting_fields(const kvr_event *event, const kvr_notes *notes) {
     uint32_t bad = 0;
     if (event->token_count > 0 && event->block_size == 0) {
-        bad |= KVR_FIELD_BIT(BLOCK_SIZE);
+        bad |= KVR_WIRE_BIT(BLOCK_SIZE);
     }
     if (notes->seconds && !is_dense(event)) {
-        bad |= KVR_FIELD_BIT(TOKENS);
+        bad |= KVR_WIRE_BIT(TOKENS);
     }
     if (event->lookahead && (notes->seconds || notes->lookahead_count != event->hash_count)) {
-        bad |= KVR_FIELD_BIT(LOOKAHEAD);
+        bad |= KVR_WIRE_BIT(LOOKAHEAD);
     }
     return bad;
 }
@@ -117,7 +117,7 @@ void kvr_draft_finish(kvr_draft *draft) {
     if (bad != 0) {
         *event = (kvr_event){.type = event->type,
                              .medium = event->medium,
-                             .fault = kvr_field_fault((kvr_field)__builtin_ctz(bad))};
+                             .fault = kvr_wire_field_fault((kvr_wire_field)__builtin_ctz(bad))};
     } else if (event->type == KVR_EVENT_STORED) {
         finish_store(draft);
     }

@@ -60,9 +60,9 @@ static bool read_adapter(kvr_draft *draft, kvr_item item) {
     for (uint32_t i = 0; i < item.size; i++) {
         kvr_item key = kvr_cursor_next(&draft->cursor);
         kvr_cursor_skip_members(&draft->cursor, key);
-        bool is_salt =
-            key.type == KVR_ITEM_STRING && kvr_field_named(kvr_item_text(key)) == KVR_FIELD_SALT;
-        kvr_draft_read(draft, is_salt ? KVR_FIELD_SALT : KVR_FIELD_UNKNOWN);
+        bool is_salt = key.type == KVR_ITEM_STRING &&
+                       kvr_wire_field_named(kvr_item_text(key)) == KVR_WIRE_SALT;
+        kvr_draft_read(draft, is_salt ? KVR_WIRE_SALT : KVR_WIRE_UNKNOWN);
     }
     return true;
 }
@@ -276,50 +276,50 @@ static bool read_lookahead(kvr_draft *draft, kvr_item list) {
 
 /* ---- Any field ----------------------------------------------------------------------------- */
 
-static bool read_value(kvr_draft *draft, kvr_field field) {
+static bool read_value(kvr_draft *draft, kvr_wire_field field) {
     kvr_event *event = draft->event;
     const uint8_t *start = draft->cursor.at;
     kvr_item item = kvr_cursor_next(&draft->cursor);
     switch (field) {
-    case KVR_FIELD_TYPE:
+    case KVR_WIRE_TYPE:
         return read_type(draft, item);
-    case KVR_FIELD_HASHES:
+    case KVR_WIRE_HASHES:
         return read_hashes(draft, item);
-    case KVR_FIELD_PARENT:
+    case KVR_WIRE_PARENT:
         event->has_parent = to_hash(item, &event->parent);
         return event->has_parent || nil_or_refuse(draft, item);
-    case KVR_FIELD_TOKENS:
+    case KVR_WIRE_TOKENS:
         return read_tokens(draft, item);
-    case KVR_FIELD_BLOCK_SIZE:
+    case KVR_WIRE_BLOCK_SIZE:
         return read_count(draft, item, KVR_MAX_BLOCK_TOKENS, &event->block_size);
-    case KVR_FIELD_LORA_ID:
+    case KVR_WIRE_LORA_ID:
         event->has_lora_id = is_integer(item);
         event->lora_id = event->has_lora_id ? (int64_t)item.bits : 0;
         return event->has_lora_id || nil_or_refuse(draft, item);
-    case KVR_FIELD_MEDIUM:
+    case KVR_WIRE_MEDIUM:
         return read_name(draft, item, &event->medium);
-    case KVR_FIELD_LORA_NAME:
+    case KVR_WIRE_LORA_NAME:
         return read_adapter(draft, item);
-    case KVR_FIELD_EXTRA_KEYS:
+    case KVR_WIRE_EXTRA_KEYS:
         return read_extra_keys(draft, item, start);
-    case KVR_FIELD_GROUP:
+    case KVR_WIRE_GROUP:
         event->has_group = item.type == KVR_ITEM_UNSIGNED;
         return read_count(draft, item, UINT32_MAX, &event->group_idx);
-    case KVR_FIELD_KIND:
+    case KVR_WIRE_KIND:
         return read_name(draft, item, &event->kind);
-    case KVR_FIELD_WINDOW:
+    case KVR_WIRE_WINDOW:
         return read_count(draft, item, UINT32_MAX, &event->sliding_window);
-    case KVR_FIELD_LOCALITY:
+    case KVR_WIRE_LOCALITY:
         return read_name(draft, item, &event->locality);
-    case KVR_FIELD_OWNERSHIP:
+    case KVR_WIRE_OWNERSHIP:
         return read_name(draft, item, &event->ownership);
-    case KVR_FIELD_SESSION:
+    case KVR_WIRE_SESSION:
         return read_text(draft, item, SIZE_MAX, &event->session_id);
-    case KVR_FIELD_LOOKAHEAD:
+    case KVR_WIRE_LOOKAHEAD:
         return read_lookahead(draft, item);
-    case KVR_FIELD_SALT:
+    case KVR_WIRE_SALT:
         return read_name(draft, item, &event->cache_salt);
-    case KVR_FIELD_MEDIA_SPANS:
+    case KVR_WIRE_MEDIA_SPANS:
         return read_media_spans(draft, item);
     default:
         kvr_cursor_skip_members(&draft->cursor, item);
@@ -327,7 +327,7 @@ static bool read_value(kvr_draft *draft, kvr_field field) {
     }
 }
 
-void kvr_draft_read(kvr_draft *draft, kvr_field field) {
+void kvr_draft_read(kvr_draft *draft, kvr_wire_field field) {
     draft->notes.seen |= 1U << field;
     if (!read_value(draft, field)) {
         draft->notes.bad |= 1U << field;

@@ -184,23 +184,23 @@ static void put_extra_keys(kvr_encoder *encoder, const kvr_event *event) {
 
 /* ---- Events -------------------------------------------------------------------------------- */
 
-static kvr_text text_of_field(const kvr_event *event, kvr_field field) {
+static kvr_text text_of_field(const kvr_event *event, kvr_wire_field field) {
     switch (field) {
-    case KVR_FIELD_TYPE:
+    case KVR_WIRE_TYPE:
         return kvr_event_tag(event->type);
-    case KVR_FIELD_MEDIUM:
+    case KVR_WIRE_MEDIUM:
         return event->medium;
-    case KVR_FIELD_LORA_NAME:
+    case KVR_WIRE_LORA_NAME:
         return event->lora_name;
-    case KVR_FIELD_KIND:
+    case KVR_WIRE_KIND:
         return event->kind;
-    case KVR_FIELD_LOCALITY:
+    case KVR_WIRE_LOCALITY:
         return event->locality;
-    case KVR_FIELD_OWNERSHIP:
+    case KVR_WIRE_OWNERSHIP:
         return event->ownership;
-    case KVR_FIELD_SESSION:
+    case KVR_WIRE_SESSION:
         return event->session_id;
-    case KVR_FIELD_SALT:
+    case KVR_WIRE_SALT:
         return event->cache_salt;
     default:
         return (kvr_text){0};
@@ -208,52 +208,52 @@ static kvr_text text_of_field(const kvr_event *event, kvr_field field) {
 }
 
 /* As in vLLM, a map has every field up to the adapter's name, and later ones only if set. */
-static bool is_written(const kvr_encoder *encoder, const kvr_event *event, kvr_field field) {
+static bool is_written(const kvr_encoder *encoder, const kvr_event *event, kvr_wire_field field) {
     switch (field) {
-    case KVR_FIELD_EXTRA_KEYS:
+    case KVR_WIRE_EXTRA_KEYS:
         return event->hash_count > 0 && (event->token_count > 0 || event->cache_salt.size > 0 ||
                                          plain_blocks(encoder, event) < event->hash_count);
-    case KVR_FIELD_GROUP:
+    case KVR_WIRE_GROUP:
         return event->has_group;
-    case KVR_FIELD_WINDOW:
+    case KVR_WIRE_WINDOW:
         return event->sliding_window > 0;
-    case KVR_FIELD_LOOKAHEAD:
+    case KVR_WIRE_LOOKAHEAD:
         return event->lookahead_ends && !uses_pairs(encoder, event);
     default:
-        return field <= KVR_FIELD_LORA_NAME || text_of_field(event, field).size > 0;
+        return field <= KVR_WIRE_LORA_NAME || text_of_field(event, field).size > 0;
     }
 }
 
-static void put_field(kvr_encoder *encoder, const kvr_event *event, kvr_field field) {
+static void put_field(kvr_encoder *encoder, const kvr_event *event, kvr_wire_field field) {
     switch (field) {
-    case KVR_FIELD_HASHES:
+    case KVR_WIRE_HASHES:
         msgpack_pack_array(&encoder->packer, event->hash_count);
         for (uint32_t i = 0; i < event->hash_count; i++) {
             msgpack_pack_uint64(&encoder->packer, event->hashes[i]);
         }
         break;
-    case KVR_FIELD_PARENT:
+    case KVR_WIRE_PARENT:
         put_optional(encoder, event->has_parent, event->parent);
         break;
-    case KVR_FIELD_TOKENS:
+    case KVR_WIRE_TOKENS:
         put_tokens(encoder, event);
         break;
-    case KVR_FIELD_BLOCK_SIZE:
+    case KVR_WIRE_BLOCK_SIZE:
         msgpack_pack_uint32(&encoder->packer, event->block_size);
         break;
-    case KVR_FIELD_LORA_ID:
+    case KVR_WIRE_LORA_ID:
         put_optional(encoder, event->has_lora_id, (uint64_t)event->lora_id);
         break;
-    case KVR_FIELD_EXTRA_KEYS:
+    case KVR_WIRE_EXTRA_KEYS:
         put_extra_keys(encoder, event);
         break;
-    case KVR_FIELD_GROUP:
+    case KVR_WIRE_GROUP:
         msgpack_pack_uint32(&encoder->packer, event->group_idx);
         break;
-    case KVR_FIELD_WINDOW:
+    case KVR_WIRE_WINDOW:
         msgpack_pack_uint32(&encoder->packer, event->sliding_window);
         break;
-    case KVR_FIELD_LOOKAHEAD:
+    case KVR_WIRE_LOOKAHEAD:
         put_lookahead(encoder, event);
         break;
     default:
@@ -265,7 +265,7 @@ static void put_field(kvr_encoder *encoder, const kvr_event *event, kvr_field fi
 static uint32_t written_fields(const kvr_encoder *encoder, const kvr_event *event) {
     uint32_t written = 0;
     for (uint32_t left = kvr_event_fields(event->type); left != 0; left &= left - 1) {
-        kvr_field field = (kvr_field)__builtin_ctz(left);
+        kvr_wire_field field = (kvr_wire_field)__builtin_ctz(left);
         written |= (uint32_t)is_written(encoder, event, field) << field;
     }
     return written;
@@ -274,21 +274,21 @@ static uint32_t written_fields(const kvr_encoder *encoder, const kvr_event *even
 static void put_map(kvr_encoder *encoder, const kvr_event *event, uint32_t fields) {
     msgpack_pack_map(&encoder->packer, (size_t)__builtin_popcount(fields));
     for (; fields != 0; fields &= fields - 1) {
-        kvr_field field = (kvr_field)__builtin_ctz(fields);
-        put_text(encoder, kvr_field_name(field));
+        kvr_wire_field field = (kvr_wire_field)__builtin_ctz(fields);
+        put_text(encoder, kvr_wire_field_name(field));
         put_field(encoder, event, field);
     }
 }
 
 /* It ends with the last slot that is set, since older consumers may expect no more. */
 static void put_array(kvr_encoder *encoder, const kvr_event *event, uint32_t fields) {
-    uint32_t count = KVR_FIELD_WINDOW + 1;
-    while (!(fields >> kvr_field_in_slot(event->type, count - 1) & 1)) {
+    uint32_t count = KVR_WIRE_WINDOW + 1;
+    while (!(fields >> kvr_wire_field_in_slot(event->type, count - 1) & 1)) {
         count--;
     }
     msgpack_pack_array(&encoder->packer, count);
     for (uint32_t slot = 0; slot < count; slot++) {
-        kvr_field field = kvr_field_in_slot(event->type, slot);
+        kvr_wire_field field = kvr_wire_field_in_slot(event->type, slot);
         if (fields >> field & 1) {
             put_field(encoder, event, field);
         } else {

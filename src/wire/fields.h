@@ -6,38 +6,38 @@
 
 /* Up to the window, these are in the order of a store's slots. */
 typedef enum {
-    KVR_FIELD_TYPE,
-    KVR_FIELD_HASHES,
-    KVR_FIELD_PARENT,
-    KVR_FIELD_TOKENS,
-    KVR_FIELD_BLOCK_SIZE,
-    KVR_FIELD_LORA_ID,
-    KVR_FIELD_MEDIUM,
-    KVR_FIELD_LORA_NAME,
-    KVR_FIELD_EXTRA_KEYS,
-    KVR_FIELD_GROUP,
-    KVR_FIELD_KIND,
-    KVR_FIELD_WINDOW,
-    KVR_FIELD_LOCALITY,
-    KVR_FIELD_OWNERSHIP,
-    KVR_FIELD_SESSION,
-    KVR_FIELD_LOOKAHEAD,
-    KVR_FIELD_SALT,
-    KVR_FIELD_MEDIA_SPANS,
-    KVR_FIELD_UNKNOWN
-} kvr_field;
+    KVR_WIRE_TYPE,
+    KVR_WIRE_HASHES,
+    KVR_WIRE_PARENT,
+    KVR_WIRE_TOKENS,
+    KVR_WIRE_BLOCK_SIZE,
+    KVR_WIRE_LORA_ID,
+    KVR_WIRE_MEDIUM,
+    KVR_WIRE_LORA_NAME,
+    KVR_WIRE_EXTRA_KEYS,
+    KVR_WIRE_GROUP,
+    KVR_WIRE_KIND,
+    KVR_WIRE_WINDOW,
+    KVR_WIRE_LOCALITY,
+    KVR_WIRE_OWNERSHIP,
+    KVR_WIRE_SESSION,
+    KVR_WIRE_LOOKAHEAD,
+    KVR_WIRE_SALT,
+    KVR_WIRE_MEDIA_SPANS,
+    KVR_WIRE_UNKNOWN
+} kvr_wire_field;
 
-#define KVR_FIELD_BIT(name) (1U << KVR_FIELD_##name)
+#define KVR_WIRE_BIT(name) (1U << KVR_WIRE_##name)
 
 /* Dynamo's wrapper for vLLM puts this before a salt, and its indexer sees no salt without it. */
 #define KVR_SALT_PREFIX "dynamo-cache-salt:"
 
-kvr_text kvr_field_name(kvr_field field);
-kvr_field kvr_field_named(kvr_text name);
-kvr_field kvr_field_in_slot(kvr_event_type type, uint32_t slot);
+kvr_text kvr_wire_field_name(kvr_wire_field field);
+kvr_wire_field kvr_wire_field_named(kvr_text name);
+kvr_wire_field kvr_wire_field_in_slot(kvr_event_type type, uint32_t slot);
 
 /* Static text, for an event in which the field cannot be read. */
-const char *kvr_field_fault(kvr_field field);
+const char *kvr_wire_field_fault(kvr_wire_field field);
 
 /* A bit for each field that means something in an event of this type. */
 uint32_t kvr_event_fields(kvr_event_type type);
