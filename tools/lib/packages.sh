@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # Installs what packages.txt lists.
+source tools/lib/unpack.sh
+use_unpacked
 
 # Prints the entries of the given jobs, one a line.
 listed_packages() {
@@ -13,15 +15,17 @@ is_installed() {
     local name
     for name in ${1//[|?]/ }; do
         [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$name" 2>/dev/null) == installed* ]] && return
+        [[ -e $unpacked/apt/unpacked/$name ]] && return
     done
     return 1
 }
 
+# installable_name ENTRY [APT_OPTION...]
 # Prints the alternative that this release has, or nothing for an optional entry that it lacks.
 installable_name() {
     local name
     for name in ${1//[|?]/ }; do
-        if LC_ALL=C apt-cache policy "$name" | grep 'Candidate: [0-9]' >/dev/null; then
+        if LC_ALL=C apt-cache "${@:2}" policy "$name" | grep 'Candidate: [0-9]' >/dev/null; then
             echo "$name"
             return
         fi
@@ -29,15 +33,31 @@ installable_name() {
     [[ $1 == *\? ]] || fail "apt has no package $1. On Ubuntu, enable the universe component."
 }
 
+# It asks for a password only on a terminal.
+can_sudo() {
+    command -v sudo >/dev/null && { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }
+}
+
 install_packages() {
-    local entry names=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Dpkg::Use-Pty=0)
-    ((EUID == 0)) || apt=(sudo "${apt[@]}")
-    "${apt[@]}" update || say "Some package lists could not be updated; trying with the others."
+    local entry names=() options=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get)
+    if ((EUID != 0)) && can_sudo; then
+        apt=(sudo "${apt[@]}")
+    elif ((EUID != 0)); then
+        say "Without root or sudo, they are unpacked in $unpacked instead"
+        mkdir -p "$unpacked"/apt/{lists/partial,archives/partial,unpacked}
+        options=("${unpacked_apt_options[@]}")
+    fi
+    quietly "${apt[@]}" "${options[@]}" update || say "Going on with the package lists at hand"
     for entry in "$@"; do
-        entry=$(installable_name "$entry") || exit
+        entry=$(installable_name "$entry" "${options[@]}") || exit
         names+=(${entry:+"$entry"})
     done
-    quietly "${apt[@]}" install -y --no-install-recommends "${names[@]}"
+    if ((${#names[@]} > 0 && ${#options[@]} > 0)); then
+        unpack_packages "${names[@]}"
+        use_unpacked
+    elif ((${#names[@]} > 0)); then
+        quietly "${apt[@]}" install -y --no-install-recommends "${names[@]}"
+    fi
 }
 
 # need JOB...: installs the jobs' missing packages, and says so first.
@@ -47,9 +67,9 @@ need() {
         say "This system has no apt, so install the equivalents of tools/lib/packages.txt yourself."
         return
     fi
-    for entry in $(listed_packages "$@"); do
+    while read -r entry; do
         is_installed "$entry" || missing+=("$entry")
-    done
+    done < <(listed_packages "$@")
     ((${#missing[@]} > 0)) || return 0
     say "Installing missing system packages: ${missing[*]//\?/}"
     install_packages "${missing[@]}"
