@@ -18,7 +18,7 @@ foreach(name IN LISTS names)
   string(REGEX REPLACE "\n([.'])" "\n\\\\&\\1" help "${help}")
   string(REGEX REPLACE "^Usage: ([^\n]*)\n\n" ".SS \"\\1\"\n" help "${help}")
   string(REPLACE "\n\nOptions:" "" help "${help}")
-  string(REGEX REPLACE "\n  (--[a-z-]+)( [^ \n]+)?  +" "\n.TP\n\\\\fB\\1\\\\fI\\2\\\\fR\n" help
+  string(REGEX REPLACE "\n  (--[a-z-]+)(( [^ \n]+)?)  +" "\n.TP\n\\\\fB\\1\\\\fI\\2\\\\fR\n" help
          "${help}")
   string(REPLACE "\n\n" "\n.PP\n" help "${help}")
   string(REPLACE "-" "\\-" help "${help}")
