@@ -1,0 +1,81 @@
+/* check.c: `kvroute check`, which finds the mistakes in a policy directory or a configuration. */
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "config/config.h"
+#include "policy/inspect.h"
+#include "policy/sources.h"
+#include "policy/watchdog.h"
+
+/* As a compiler would, so that editors can jump to the line. */
+static int report(const kvr_error *error) {
+    kvr_buf line = {0};
+    kvr_log_escape(&line, kvr_text_of(error->message));
+    fprintf(stderr, "%s\n", kvr_buf_string(&line));
+    kvr_buf_free(&line);
+    return KVR_EXIT_FAILURE;
+}
+
+static int check_policy(const char *directory) {
+    kvr_error error;
+    kvr_policy *policy = kvr_policy_load_strictly(directory, &error);
+    if (!policy) {
+        return report(&error);
+    }
+    kvr_policy_info info;
+    kvr_policy_get_info(policy, &info);
+    printf("%s: ok, version %s\n", directory, info.version);
+    for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
+        const char *place = kvr_policy_place(policy, hook);
+        printf("  %-8s%s\n", kvr_hook_name(hook), place ? place : "default");
+    }
+    kvr_policy_free(policy);
+    return 0;
+}
+
+static int check_config(const char *path) {
+    kvr_error error;
+    if (kvr_config_check(path, &error) != KVR_OK) {
+        return report(&error);
+    }
+    printf("%s: ok\n", path);
+    return 0;
+}
+
+/* A hook file stands for its directory, since it may require its siblings. */
+static int check_file(const char *path) {
+    const char *slash = strrchr(path, '/');
+    for (size_t i = 0; i < KVR_HOOK_FILE_COUNT; i++) {
+        if (strcmp(slash ? slash + 1 : path, kvr_hook_files[i]) == 0) {
+            char copy[PATH_MAX];
+            snprintf(copy, sizeof copy, "%s", path);
+            return check_policy(dirname(copy));
+        }
+    }
+    return check_config(path);
+}
+
+int kvr_command_check(int argc, char **argv) {
+    const char *path = NULL;
+    kvr_usage usage = {
+        .synopsis = "check DIR | FILE",
+        .about = "Loads a policy directory and tries its hooks on sample events and requests, or\n"
+                 "reads a configuration file and the policies that it names. On a mistake it\n"
+                 "prints the file and line, and exits with 1.",
+        .operand_name = "DIR",
+        .operand = &path};
+    int status;
+    if (!kvr_flags_parse(&usage, argc, argv, &status)) {
+        return status;
+    }
+    kvr_watchdog_arm();
+    struct stat about;
+    return stat(path, &about) == 0 && !S_ISDIR(about.st_mode) ? check_file(path)
+                                                              : check_policy(path);
+}
