@@ -26,7 +26,8 @@ struct kvr_frame {
 
     double now_s;
     double fleet_requests; /* summed while the candidates are weighed */
-    int32_t answer; /* `group`'s rule, or the index that `pick` chose */
+    int32_t answer; /* `group`'s rule; or the index that `pick` chose, or -1 for the best */
+    bool missed_label; /* a hook has asked for a label that its worker lacks */
 
     /* What policies call. Unlike Lua's C functions, these can be called from compiled code. */
     bool (*may_log)(kvr_frame *frame);

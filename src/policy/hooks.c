@@ -8,6 +8,7 @@ static const kvr_text *attempt(kvr_policy *policy, kvr_hooks *hooks, kvr_hook ho
     if (!hooks->active[hook]) {
         return NULL;
     }
+    policy->host.frame.missed_label = false;
     kvr_run run = kvr_vm_call(&hooks->vm, hook);
     if (run != KVR_RUN_OK) {
         kvr_policy_recover(policy, hooks, hook, run);
@@ -136,11 +137,12 @@ static kvr_choice pick(kvr_policy *policy, const kvr_candidate *candidates, uint
         return (kvr_choice){.refused = true, .reason = "the policy excluded every worker"};
     }
     const kvr_text *reason = ask(policy, KVR_HOOK_PICK);
-    if (!reason) {
-        return (kvr_choice){.index = draw_tie(policy, candidates, first, ties)};
+    if (reason && reason->data) {
+        return refuse(policy, *reason);
     }
-    return reason->data ? refuse(policy, *reason)
-                        : (kvr_choice){.index = (uint32_t)policy->host.frame.answer};
+    int32_t picked = reason ? policy->host.frame.answer : -1;
+    return (kvr_choice){.index = picked >= 0 ? (uint32_t)picked
+                                             : draw_tie(policy, candidates, first, ties)};
 }
 
 kvr_choice kvr_policy_choose(kvr_policy *policy, const kvr_question *question,

@@ -10,6 +10,10 @@
 
 enum { MAX_C_STACK_BYTES = 256 << 10, MAX_SUGGESTIONS = 64 };
 
+/* The collector takes one step for an allocation of any size. At its usual pace, long strings that
+ * are only garbage would reach the memory limit. A step this long takes some 20 us. */
+enum { GC_STEP_PERCENT = 4000 };
+
 static kvr_vm *vm_of(lua_State *lua) {
     return lua_touserdata(lua, lua_upvalueindex(1));
 }
@@ -113,6 +117,7 @@ static void register_natives(lua_State *lua, kvr_vm *vm) {
 void kvr_natives_boot(lua_State *lua, kvr_vm *vm) {
     luaL_openlibs(lua);
     luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF);
+    lua_gc(lua, LUA_GCSETSTEPMUL, GC_STEP_PERCENT);
     limit_depth(lua, vm, "string", "gsub");
     limit_depth(lua, vm, "table", "sort");
     use_built_in_modules(lua);

@@ -19,13 +19,22 @@ static void restart(kvr_policy *policy, kvr_hooks *hooks) {
     }
 }
 
-void kvr_policy_recover(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook, kvr_run run) {
-    policy->errors[hook]++;
-    policy->last_error = hooks->vm.failure;
-    if (policy->rehearsing) {
+/* The samples cannot know which labels a fleet has, so a policy may count on its own. */
+static void fail_rehearsal(kvr_policy *policy, kvr_hooks *hooks, kvr_run run) {
+    bool lacks_label = policy->host.frame.missed_label && strstr(hooks->vm.failure.message, " nil");
+    if (run != KVR_RUN_FAILED || !lacks_label) {
+        policy->last_error = hooks->vm.failure;
         memset(hooks->active, 0, sizeof hooks->active);
+    }
+}
+
+void kvr_policy_recover(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook, kvr_run run) {
+    if (policy->rehearsing) {
+        fail_rehearsal(policy, hooks, run);
         return;
     }
+    policy->errors[hook]++;
+    policy->last_error = hooks->vm.failure;
     kvr_log_limited(&policy->error_lines[hook], policy->host.frame.now_s, KVR_LOG_ERROR,
                     "policy hook %s failed, so the default answered%s; fix %s", kvr_hook_name(hook),
                     run == KVR_RUN_LOST ? " and the policy restarted with empty state" : "",

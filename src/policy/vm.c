@@ -210,7 +210,8 @@ uint64_t kvr_vm_bytes(const kvr_vm *vm) {
     if (!vm->lua) {
         return 0;
     }
-    return ((uint64_t)lua_gc(vm->lua, LUA_GCCOUNT, 0) << 10) + (uint64_t)lua_gc(vm->lua, LUA_GCCOUNTB, 0);
+    return ((uint64_t)lua_gc(vm->lua, LUA_GCCOUNT, 0) << 10) +
+           (uint64_t)lua_gc(vm->lua, LUA_GCCOUNTB, 0);
 }
 
 void kvr_vm_close(kvr_vm *vm) {

@@ -42,3 +42,19 @@ kvr_candidate busy_candidate(uint32_t index) {
                            .engine_kv_usage = NAN,
                            .engine_age_s = NAN};
 }
+
+kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t count,
+                        uint32_t prompt_tokens) {
+    for (uint32_t i = 0; i < count; i++) {
+        candidates[i] = busy_candidate(i);
+    }
+    kvr_request request = {.model = {"m", 1}};
+    return kvr_policy_choose(policy, &(kvr_question){&request, prompt_tokens, 0}, candidates,
+                             count);
+}
+
+kvr_policy_info policy_info(kvr_policy *policy) {
+    kvr_policy_info info;
+    kvr_policy_get_info(policy, &info);
+    return info;
+}

@@ -11,4 +11,10 @@ kvr_policy *load_policy_text(const char *file, const char *text, const kvr_polic
 /* A worker with instance id `index + 1`, some load and a match, which vary with `index`. */
 kvr_candidate busy_candidate(uint32_t index);
 
+/* Asks the policy to choose among `count` busy candidates, which it leaves in `candidates`. */
+kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t count,
+                        uint32_t prompt_tokens);
+
+kvr_policy_info policy_info(kvr_policy *policy);
+
 #endif

@@ -50,6 +50,7 @@ struct kvr_frame {
     double now_s;
     double fleet_requests;
     int32_t answer;
+    bool missed_label;
     bool (*may_log)(kvr_frame *frame);
     void (*log)(kvr_frame *frame, const char *message);
     kvr_policy_counter *counters;

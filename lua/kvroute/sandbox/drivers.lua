@@ -134,6 +134,9 @@ function drivers.pick(pick)
     local worker, reason = pick(list, request)
     if not worker and type(reason) == "string" then
       return reason
+    elseif worker == nil and reason == nil then
+      frame.answer = -1
+      return nil
     end
     local slot = views.slot_of(worker)
     if not slot or not is_eligible(slot) then

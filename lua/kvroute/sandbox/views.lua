@@ -115,7 +115,12 @@ end
 
 --- A worker's strings, by its serial. They are made once, and go when the collector next runs.
 local details = setmetatable({}, { __mode = "v" })
-local LABELS = { __newindex = refuse_writes("worker.labels") }
+local LABELS = {
+  __newindex = refuse_writes("worker.labels"),
+  __index = function()
+    frame.missed_label = true
+  end,
+}
 
 ---@param row any a kvr_candidate
 ---@return { name: string, key: string, labels: table<string, string> }
