@@ -3,6 +3,7 @@
 
 #include "base/array.h"
 #include "base/bounds.h"
+#include "base/sorted.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "source/intake.h"
@@ -237,9 +238,7 @@ kvr_status kvr_share_open(kvr_source *source, kvr_error *error) {
         return kvr_fail(error, KVR_ENOMEM, "no memory for a source");
     }
     size_t at = place_of(listener, topic, source->dp_rank);
-    kvr_source **slot = listener->sources.items + at;
-    memmove(slot + 1, slot, (listener->sources.count++ - at) * sizeof *slot);
-    *slot = source;
+    KVR_INSERT(listener->sources, at, source);
     source->share.listener = listener;
     return KVR_OK;
 }
@@ -248,8 +247,7 @@ void kvr_share_close(kvr_source *source) {
     kvr_listener *listener = source->share.listener;
     if (listener) {
         size_t at = place_of(listener, kvr_text_of(source->topic), source->dp_rank);
-        kvr_source **slot = listener->sources.items + at;
-        memmove(slot, slot + 1, (--listener->sources.count - at) * sizeof *slot);
+        KVR_ERASE(listener->sources, at);
         close_if_unused(listener);
     }
 }

@@ -19,7 +19,7 @@ typedef enum { FORGOTTEN, SAME, DIFFERENT } likeness;
 
 /* Snapshots store it, so it must never change. */
 static uint32_t digest_of(kvr_text payload) {
-    return (uint32_t)kvr_hash(payload.data, payload.size, 0);
+    return (uint32_t)XXH3_64bits(payload.data, payload.size);
 }
 
 /* `seq` is one that was passed already. */

@@ -45,7 +45,9 @@ struct kvr_decoder {
 kvr_decoder *kvr_decoder_new(void) {
     kvr_decoder *decoder = calloc(1, sizeof *decoder);
     if (decoder) {
-        decoder->draft.read_tokens = kvr_token_reader_best();
+        kvr_token_reader readers[KVR_MAX_TOKEN_READERS];
+        kvr_token_readers(readers);
+        decoder->draft.read_tokens = readers[0];
     }
     return decoder;
 }
