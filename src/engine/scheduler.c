@@ -20,6 +20,7 @@ void kvr_scheduler_submit(kvr_scheduler *scheduler, kvr_job *job) {
     *(scheduler->first ? &scheduler->last->next : &scheduler->first) = job;
     scheduler->last = job;
     scheduler->waiting++;
+    scheduler->prompt_tokens += job->prompt_tokens;
 }
 
 static bool start(kvr_scheduler *scheduler, kvr_job *job, double *spent_s) {
@@ -30,9 +31,6 @@ static bool start(kvr_scheduler *scheduler, kvr_job *job, double *spent_s) {
     /* The last token is always computed, because it yields the first output. */
     job->cached_tokens = job->computed_tokens = KVR_MIN(hit.tokens, job->prompt_tokens - 1);
     *spent_s += scheduler->speed->host_load_s * (hit.tokens - hit.gpu_tokens);
-    scheduler->waiting--;
-    scheduler->running++;
-    scheduler->running_tokens += job->prompt_tokens;
     return true;
 }
 
@@ -78,6 +76,8 @@ static bool end_steps(kvr_scheduler *scheduler) {
            scheduler->first->computed_tokens == scheduler->first->prompt_tokens) {
         kvr_job *job = scheduler->first;
         scheduler->first = job->next;
+        scheduler->waiting--;
+        scheduler->running++;
         scheduler->context_tokens += job->prompt_tokens;
         double last_step = (double)(scheduler->steps + job->output_tokens - 1);
         if (!kvr_heap_push(&scheduler->decoding, last_step, job) ||
@@ -88,7 +88,7 @@ static bool end_steps(kvr_scheduler *scheduler) {
     for (kvr_heap_entry due; kvr_heap_pop(&scheduler->decoding, (double)scheduler->steps, &due);) {
         kvr_job *job = due.value;
         scheduler->context_tokens -= job->prompt_tokens;
-        scheduler->running_tokens -= job->prompt_tokens;
+        scheduler->prompt_tokens -= job->prompt_tokens;
         scheduler->running--;
         if (!hooks->finished(scheduler->context, job, scheduler->time_s)) {
             return false;

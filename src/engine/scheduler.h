@@ -42,12 +42,12 @@ typedef struct {
     const kvr_job_hooks *hooks;
     void *context;
 
-    uint32_t waiting;        /* jobs that have not started */
-    uint32_t running;        /* jobs that have, and have not finished */
-    uint64_t running_tokens; /* their prompts */
-    double prefill_s;        /* all the time spent on prefills so far */
+    uint32_t waiting;       /* jobs that have no token yet */
+    uint32_t running;       /* jobs that are decoding */
+    uint64_t prompt_tokens; /* of both */
+    double prefill_s;       /* all the time spent on prefills so far */
 
-    kvr_job *first; /* the queue of jobs that have no token yet */
+    kvr_job *first; /* of the waiting jobs */
     kvr_job *last;
     kvr_heap decoding; /* by the step that will finish them */
     uint64_t context_tokens;

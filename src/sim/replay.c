@@ -165,7 +165,7 @@ static kvr_status advance(replay *run, double time_s) {
 static void report_load(replay *run) {
     for (size_t i = 0; i < run->options->workers; i++) {
         const kvr_scheduler *scheduler = &run->engines[i].scheduler;
-        double usage = (double)scheduler->running_tokens / run->options->cache_tokens;
+        double usage = (double)scheduler->prompt_tokens / run->options->cache_tokens;
         kvr_worker_report(run->engines[i].worker, scheduler->running, scheduler->waiting,
                           fmin(1, usage));
     }

@@ -141,7 +141,7 @@ static void run(kvr_engine_speed speed, timed_job *jobs, size_t count, double ga
         kvr_scheduler_submit(&scheduler, &jobs[i].job);
     }
     assert_true(kvr_scheduler_advance(&scheduler, INFINITY));
-    assert_true(scheduler.waiting == 0 && scheduler.running == 0 && scheduler.running_tokens == 0);
+    assert_true(scheduler.waiting == 0 && scheduler.running == 0 && scheduler.prompt_tokens == 0);
     kvr_scheduler_free(&scheduler);
 }
 
