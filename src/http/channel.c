@@ -6,6 +6,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/timer.h"
+
 enum { KEEPALIVE_IDLE_S = 30, KEEPALIVE_GAP_S = 10, KEEPALIVE_PROBES = 3 };
 
 bool kvr_channel_open(kvr_channel *channel, struct event_base *base, int fd,
@@ -25,9 +27,7 @@ bool kvr_channel_open(kvr_channel *channel, struct event_base *base, int fd,
 }
 
 void kvr_channel_close(kvr_channel *channel) {
-    if (channel->writable) {
-        event_free(channel->writable);
-    }
+    kvr_event_free(channel->writable);
     if (channel->readable) {
         event_free(channel->readable);
         close(channel->fd);

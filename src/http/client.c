@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/array.h"
-#include "base/clock.h"
 #include "base/list.h"
+#include "base/timer.h"
 #include "http/channel.h"
 #include "http/resolver.h"
 #include "http/response.h"
@@ -63,11 +63,6 @@ static kvr_http_fetch *fetch_of(kvr_link *link) {
     return KVR_OWNER(link, kvr_http_fetch, link);
 }
 
-static void set_timer(struct event *timer, double delay_s) {
-    struct timeval delay = kvr_timeval(KVR_MAX(delay_s, 0));
-    evtimer_add(timer, &delay);
-}
-
 static void destroy(kvr_list *list, kvr_http_fetch *fetch) {
     kvr_list_remove(list, &fetch->link);
     kvr_channel_close(&fetch->channel);
@@ -89,7 +84,7 @@ static void fail(kvr_http_fetch *fetch, kvr_fetch_result result, const char *fai
     fetch->state = FAILING;
     fetch->result = result;
     fetch->failure = failure;
-    set_timer(fetch->timer, 0);
+    kvr_timer_set(fetch->timer, 0);
 }
 
 /* ---- The pool ----------------------------------------------------------------------------- */
@@ -102,7 +97,7 @@ static void on_expiry(int fd, short what, void *context) {
         destroy(&client->idle, fetch_of(client->idle.first));
     }
     if (client->idle.first) {
-        set_timer(client->expiry, fetch_of(client->idle.first)->deadline_s - now_s);
+        kvr_timer_set(client->expiry, fetch_of(client->idle.first)->deadline_s - now_s);
     }
 }
 
@@ -119,7 +114,7 @@ static void put_in_pool(kvr_http_fetch *fetch) {
     fetch->state = IDLE;
     fetch->deadline_s = kvr_now_s() + IDLE_S;
     if (!evtimer_pending(client->expiry, NULL)) {
-        set_timer(client->expiry, IDLE_S);
+        kvr_timer_set(client->expiry, IDLE_S);
     }
 }
 
@@ -157,7 +152,7 @@ static void report(kvr_http_fetch *fetch, const kvr_http_response *response) {
 static void send_request(kvr_http_fetch *fetch) {
     fetch->state = EXCHANGING;
     if (fetch->deadline_s > 0) {
-        set_timer(fetch->timer, fetch->deadline_s - kvr_now_s());
+        kvr_timer_set(fetch->timer, KVR_MAX(fetch->deadline_s - kvr_now_s(), 0));
     }
     kvr_channel_write(&fetch->channel, (kvr_text[]){kvr_buf_text(&fetch->head), fetch->body}, 2);
 }
@@ -289,7 +284,7 @@ static void connect_fetch(kvr_http_fetch *fetch) {
         client->lookup = kvr_lookup_start(client->base, &client->url.address, on_resolved, client);
     }
     fetch->deadline_first = fetch->deadline_s > 0 && fetch->deadline_s < now_s + CONNECT_S;
-    set_timer(fetch->timer, fetch->deadline_first ? fetch->deadline_s - now_s : CONNECT_S);
+    kvr_timer_set(fetch->timer, fetch->deadline_first ? KVR_MAX(fetch->deadline_s - now_s, 0) : CONNECT_S);
     if (client->places.count == 0) {
         fetch->state = RESOLVING;
         if (!client->lookup) {
@@ -409,9 +404,7 @@ void kvr_http_client_free(kvr_http_client *client) {
     while (client->idle.first) {
         destroy(&client->idle, fetch_of(client->idle.first));
     }
-    if (client->expiry) {
-        event_free(client->expiry);
-    }
+    kvr_event_free(client->expiry);
     kvr_lookup_cancel(client->lookup);
     kvr_buf_free(&client->host_line);
     free(client);

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "base/array.h"
-#include "base/clock.h"
 #include "base/status.h"
+#include "base/timer.h"
 #include "http/connection.h"
 
 enum { ACCEPTS_PER_TURN = 64, REFUSALS_AT_ONCE = 64, BACKLOG = 4096 };
@@ -236,9 +236,7 @@ void kvr_http_server_free(kvr_http_server *server) {
         kvr_buf_free(&server->spares[i]->bytes);
         free(server->spares[i]);
     }
-    if (server->sweep) {
-        event_free(server->sweep);
-    }
+    kvr_event_free(server->sweep);
     kvr_buf_free(&server->head);
     free(server);
 }

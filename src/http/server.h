@@ -19,7 +19,7 @@ typedef struct kvr_http_call kvr_http_call;
 typedef struct {
     const char *method; /* static, such as "GET" */
     kvr_text path;      /* as sent, with no escape decoded */
-    kvr_text query;     /* after the '?', or absent */
+    kvr_text query;     /* absent, or after the '?' that follows `path` */
     kvr_http_headers headers;
     kvr_text body;
 } kvr_http_request;

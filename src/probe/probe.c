@@ -1,15 +1,14 @@
 #include "probe/probe.h"
 
-#include <event2/event.h>
 #include <http_parser.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/timer.h"
 #include "probe/advice.h"
 #include "probe/survey.h"
 
@@ -54,8 +53,7 @@ struct kvr_probe {
 
 /* The jitter keeps a fleet's probes from all firing in one turn of the loop. */
 static void schedule(kvr_probe *probe, struct event *timer, double delay_s) {
-    struct timeval delay = kvr_timeval(delay_s * (0.9 + 0.2 * kvr_random_unit(&probe->random)));
-    evtimer_add(timer, &delay);
+    kvr_timer_set(timer, delay_s * (0.9 + 0.2 * kvr_random_unit(&probe->random)));
 }
 
 static void check_now(kvr_probe *probe) {
@@ -318,12 +316,8 @@ void kvr_probe_free(kvr_probe *probe) {
         return;
     }
     kvr_http_client_free(probe->client);
-    if (probe->health_timer) {
-        event_free(probe->health_timer);
-    }
-    if (probe->load_timer) {
-        event_free(probe->load_timer);
-    }
+    kvr_event_free(probe->health_timer);
+    kvr_event_free(probe->load_timer);
     kvr_survey_free(&probe->survey);
     kvr_facts_free(&probe->facts);
     kvr_buf_free(&probe->authorization);
@@ -350,10 +344,6 @@ void kvr_probe_announce(kvr_probe *probe, bool has_events) {
         kvr_log(KVR_LOG_INFO, "%s: routing is %s", probe->options.url, kvr_buf_string(&advice));
     }
     kvr_buf_free(&advice);
-}
-
-kvr_http_client *kvr_probe_client(const kvr_probe *probe) {
-    return probe->client;
 }
 
 kvr_text kvr_probe_authorization(const kvr_probe *probe) {

@@ -28,7 +28,7 @@ typedef struct {
 kvr_probe *kvr_probe_new(struct event_base *base, const kvr_probe_options *options,
                          kvr_error *error);
 
-/* Also frees its client, which cancels every fetch. Accepts NULL. */
+/* Accepts NULL. */
 void kvr_probe_free(kvr_probe *probe);
 
 /* Empty before the first `on_facts`. */
@@ -40,9 +40,6 @@ const char *kvr_probe_problem(const kvr_probe *probe);
 /* Logs whether routing to this engine is exact or guessed, and which flag would make it exact.
  * It says nothing that it said last time. */
 void kvr_probe_announce(kvr_probe *probe, bool has_events);
-
-/* The pool of connections to the engine, for anyone's requests. */
-kvr_http_client *kvr_probe_client(const kvr_probe *probe);
 
 /* The Authorization line for kvroute's own calls, or an empty text. */
 kvr_text kvr_probe_authorization(const kvr_probe *probe);

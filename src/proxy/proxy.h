@@ -2,6 +2,7 @@
 #ifndef KVR_PROXY_PROXY_H
 #define KVR_PROXY_PROXY_H
 
+#include "base/prom.h"
 #include "fleet/decisions.h"
 #include "fleet/fleet.h"
 #include "http/server.h"
@@ -39,8 +40,11 @@ void kvr_proxy_free(kvr_proxy *proxy);
 /* For its address and its counters, and to drain it before an exit. */
 kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy);
 
-/* Appends the kvroute_proxy_* series, as Prometheus text. */
-void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_buf *out);
+/* Appends the kvroute_proxy_* series. */
+void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom);
+
+/* NULL, or static text that says how the instance's hits fall short of the predictions. */
+const char *kvr_proxy_warning(const kvr_proxy *proxy, const kvr_instance *instance);
 
 /* Totals since the start, for one instance or with NULL for all. */
 kvr_proxy_hits kvr_proxy_get_hits(const kvr_proxy *proxy, const kvr_instance *instance);
