@@ -284,7 +284,8 @@ static void connect_fetch(kvr_http_fetch *fetch) {
         client->lookup = kvr_lookup_start(client->base, &client->url.address, on_resolved, client);
     }
     fetch->deadline_first = fetch->deadline_s > 0 && fetch->deadline_s < now_s + CONNECT_S;
-    kvr_timer_set(fetch->timer, fetch->deadline_first ? KVR_MAX(fetch->deadline_s - now_s, 0) : CONNECT_S);
+    kvr_timer_set(fetch->timer,
+                  fetch->deadline_first ? KVR_MAX(fetch->deadline_s - now_s, 0) : CONNECT_S);
     if (client->places.count == 0) {
         fetch->state = RESOLVING;
         if (!client->lookup) {

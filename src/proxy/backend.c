@@ -105,7 +105,8 @@ static void add_to(kvr_proxy_hits *hits, const kvr_hit_report *report) {
     hits->reported_tokens += (uint64_t)report->reported_tokens;
 }
 
-void kvr_backend_add_hit(kvr_backend *backend, kvr_proxy_hits *totals, const kvr_hit_report *report) {
+void kvr_backend_add_hit(kvr_backend *backend, kvr_proxy_hits *totals,
+                         const kvr_hit_report *report) {
     add_to(&backend->hits, report);
     add_to(totals, report);
     if (report->predicted_tokens < 1) {

@@ -71,6 +71,7 @@ void kvr_backend_detach(kvr_instance *instance);
 void kvr_backend_suspect(kvr_backend *backend, const kvr_http_response *failure);
 
 /* Counts it here and in `totals`, and raises or clears the warning. */
-void kvr_backend_add_hit(kvr_backend *backend, kvr_proxy_hits *totals, const kvr_hit_report *report);
+void kvr_backend_add_hit(kvr_backend *backend, kvr_proxy_hits *totals,
+                         const kvr_hit_report *report);
 
 #endif

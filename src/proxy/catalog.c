@@ -4,8 +4,8 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "json/writer.h"
 #include "probe/probe.h"
+#include "json/writer.h"
 
 static kvr_offer *first_named(const kvr_catalog *catalog, kvr_text name) {
     kvr_offer *offer = kvr_table_get(&catalog->by_name, kvr_hash(name.data, name.size, 0));
@@ -50,15 +50,16 @@ static bool has_own_cache(const kvr_facts *facts, const kvr_served_model *served
     if (served->parent) {
         return facts->kind != KVR_ENGINE_SGLANG;
     }
-    return facts->kind == KVR_ENGINE_OTHER && facts->models.count > 1 &&
-           !facts->renders && !facts->tokenizes;
+    return facts->kind == KVR_ENGINE_OTHER && facts->models.count > 1 && !facts->renders &&
+           !facts->tokenizes;
 }
 
 static bool add_instance(kvr_catalog *catalog, const kvr_instance *instance) {
     const kvr_facts *facts = kvr_probe_facts(instance->probe);
     for (size_t i = 0; i < facts->models.count; i++) {
         const kvr_served_model *served = &facts->models.items[i];
-        if (!add_name(catalog, instance, served->name, served->json, has_own_cache(facts, served))) {
+        if (!add_name(catalog, instance, served->name, served->json,
+                      has_own_cache(facts, served))) {
             return false;
         }
     }
@@ -134,8 +135,9 @@ const kvr_offer *kvr_catalog_find(const kvr_catalog *catalog, kvr_text model, kv
         lora_path = (kvr_text){colon + 1, (size_t)(model.data + model.size - colon - 1)};
         offer = best_named(catalog, (kvr_text){model.data, (size_t)(colon - model.data)});
     }
-    bool is_sglang = offer && lora_path.size > 0 &&
-                     kvr_probe_facts(kvr_offer_member(offer, 0)->instance->probe)->kind == KVR_ENGINE_SGLANG;
+    bool is_sglang =
+        offer && lora_path.size > 0 &&
+        kvr_probe_facts(kvr_offer_member(offer, 0)->instance->probe)->kind == KVR_ENGINE_SGLANG;
     if (is_sglang) {
         const kvr_offer *holders = best_named(catalog, lora_path);
         *lora_name = lora_path;

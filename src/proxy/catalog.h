@@ -9,8 +9,8 @@
 typedef struct kvr_offer {
     const char *name;
     const char *model;
-    const char *json; /* its entry in an engine's /v1/models, or NULL */
-    bool is_adapter;  /* the name picks a cache of its own on those workers */
+    const char *json;                /* its entry in an engine's /v1/models, or NULL */
+    bool is_adapter;                 /* the name picks a cache of its own on those workers */
     KVR_ARRAY(kvr_worker *) workers; /* an instance's are side by side */
     struct kvr_offer *next;          /* of the same name, and another model */
 } kvr_offer;

@@ -28,7 +28,8 @@ void kvr_fault_write(kvr_buf *out, int status, const char *code, const char *mes
     kvr_json_open(out, '{');
     kvr_json_open(kvr_json_key(out, "error"), '{');
     kvr_json_put_string(kvr_json_key(out, "message"), message);
-    kvr_json_put_string(kvr_json_key(out, "type"), status >= 500 ? "server_error" : "invalid_request_error");
+    kvr_json_put_string(kvr_json_key(out, "type"),
+                        status >= 500 ? "server_error" : "invalid_request_error");
     kvr_json_put_null(kvr_json_key(out, "param"));
     kvr_json_put_string(kvr_json_key(out, "code"), code);
     kvr_json_close(out, '}');

@@ -14,8 +14,8 @@
 static double reported_hit(kvr_attempt *attempt) {
     const kvr_usage_scan *usage = &attempt->usage;
     attempt->backend->reports_hits |= !isnan(usage->cached_tokens);
-    bool is_miss = isnan(usage->cached_tokens) && attempt->backend->reports_hits &&
-                   usage->output_tokens > 0;
+    bool is_miss =
+        isnan(usage->cached_tokens) && attempt->backend->reports_hits && usage->output_tokens > 0;
     return is_miss ? 0 : usage->cached_tokens;
 }
 
@@ -25,8 +25,9 @@ static void compare_hit(kvr_exchange *exchange, double reported_tokens) {
     double prompt_tokens = kvr_usage_prompt_tokens(&attempt->usage);
     if (attempt->is_estimate && prompt_tokens > 0 && report.prompt_tokens > 0) {
         double scale = prompt_tokens / report.prompt_tokens;
-        report = (kvr_hit_report){prompt_tokens, report.best_tokens * scale,
-                                  report.predicted_tokens * scale, report.guessed_tokens * scale, 0};
+        report =
+            (kvr_hit_report){prompt_tokens, report.best_tokens * scale,
+                             report.predicted_tokens * scale, report.guessed_tokens * scale, 0};
     }
     report.reported_tokens = reported_tokens;
     kvr_backend_add_hit(attempt->backend, &exchange->proxy->hits, &report);
@@ -51,7 +52,8 @@ static void account(kvr_exchange *exchange, kvr_try outcome) {
     }
     if (exchange->trace_line.size > 0 && (ok || attempt->is_eased)) {
         /* Without usage, a stream's pieces are the best count of its tokens. */
-        double output_tokens = isnan(ending.output_tokens) ? (double)attempt->usage.piece_count : ending.output_tokens;
+        double output_tokens =
+            isnan(ending.output_tokens) ? (double)attempt->usage.piece_count : ending.output_tokens;
         kvr_trace_add(proxy->trace, &exchange->trace_line, (uint64_t)output_tokens);
     }
     kvr_router_set_time(proxy->options.router, kvr_now_s());
@@ -95,8 +97,9 @@ void kvr_proxy_refuse(kvr_proxy *proxy, kvr_http_call *call, kvr_fault fault, kv
     int status = kvr_fault_status(fault);
     proxy->faults[fault]++;
     /* What is wrong with a body may quote it, and so is for its sender alone. */
-    kvr_log_limited(&proxy->fault_limiters[fault], kvr_now_s(), status >= 500 ? KVR_LOG_WARN : KVR_LOG_INFO,
-                    "the proxy answered %d %s: %s", status, kvr_fault_name(fault),
+    kvr_log_limited(&proxy->fault_limiters[fault], kvr_now_s(),
+                    status >= 500 ? KVR_LOG_WARN : KVR_LOG_INFO, "the proxy answered %d %s: %s",
+                    status, kvr_fault_name(fault),
                     fault == KVR_FAULT_BAD_BODY ? "the reply says what is wrong" : message);
     kvr_buf body = {0};
     kvr_fault_write(&body, status, kvr_fault_name(fault), message);
@@ -116,7 +119,8 @@ void kvr_exchange_fail(kvr_exchange *exchange, kvr_fault fault, const char *form
     va_end(args);
     kvr_attempt_end(exchange, KVR_TRY_UNANSWERED);
     kvr_buf_clear(&proxy->lines);
-    kvr_record *record = kvr_decisions_find(proxy->options.decisions, exchange->attempt.decision_id);
+    kvr_record *record =
+        kvr_decisions_find(proxy->options.decisions, exchange->attempt.decision_id);
     if (record) {
         record->status = kvr_fault_status(fault);
         kvr_exchange_put_ids(exchange, record->id, &proxy->lines);
@@ -181,7 +185,8 @@ void kvr_exchange_start(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_re
     kvr_error error;
     kvr_status status = read_body(exchange, &error);
     if (status != KVR_OK) {
-        kvr_exchange_fail(exchange, status == KVR_ENOMEM ? KVR_FAULT_OVERLOADED : KVR_FAULT_BAD_BODY,
+        kvr_exchange_fail(exchange,
+                          status == KVR_ENOMEM ? KVR_FAULT_OVERLOADED : KVR_FAULT_BAD_BODY,
                           "cannot read the body: %s", error.message);
         return;
     }

@@ -40,7 +40,12 @@ typedef enum {
     KVR_BLIND_COUNT
 } kvr_blindness;
 
-typedef enum { KVR_FROM_RENDER, KVR_FROM_TOKENIZE, KVR_FROM_MEMORY, KVR_FROM_COUNT } kvr_token_source;
+typedef enum {
+    KVR_FROM_RENDER,
+    KVR_FROM_TOKENIZE,
+    KVR_FROM_MEMORY,
+    KVR_FROM_COUNT
+} kvr_token_source;
 
 struct kvr_proxy {
     kvr_proxy_options options;
@@ -55,7 +60,7 @@ struct kvr_proxy {
     kvr_list exchanges;
     uint64_t seed;
     size_t tokenizer_turn;
-    bool wants_models; /* a client named one that no engine listed */
+    bool wants_models;             /* a client named one that no engine listed */
     KVR_ARRAY(kvr_worker *) among; /* scratch */
     kvr_buf lines;                 /* scratch, for headers */
 
@@ -91,7 +96,7 @@ typedef struct {
     uint64_t length;
     kvr_buf head; /* the engine's headers, until output begins */
     bool is_stream;
-    bool has_begun; /* the client has had part of the reply */
+    bool has_begun;  /* the client has had part of the reply */
     bool has_failed; /* its stream opened with an error */
     bool is_eased;
     bool is_paused;

@@ -21,13 +21,17 @@ static void give_up(kvr_exchange *exchange, const kvr_http_response *failure) {
         kvr_attempt_end(exchange, KVR_TRY_TRUNCATED);
         kvr_exchange_free(exchange);
     } else if (failure->result == KVR_FETCH_EXHAUSTED) {
-        kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED, "cannot reach the engine: %s", failure->failure);
+        kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED, "cannot reach the engine: %s",
+                          failure->failure);
     } else if (kvr_place_has_another(exchange)) {
         kvr_attempt_end(exchange, KVR_TRY_UNANSWERED);
         kvr_place(exchange);
     } else {
-        kvr_exchange_fail(exchange, failure->result == KVR_FETCH_UNREACHABLE ? KVR_FAULT_NO_WORKER : KVR_FAULT_ENGINE_FAILED,
-                          "the engine gave no reply (%s), and no other is left to try", failure->failure);
+        kvr_exchange_fail(exchange,
+                          failure->result == KVR_FETCH_UNREACHABLE ? KVR_FAULT_NO_WORKER
+                                                                   : KVR_FAULT_ENGINE_FAILED,
+                          "the engine gave no reply (%s), and no other is left to try",
+                          failure->failure);
     }
 }
 
@@ -44,7 +48,8 @@ static void fail_with(kvr_exchange *exchange, kvr_fetch_result result, const cha
 void kvr_forward_check(kvr_exchange *exchange, double now_s) {
     kvr_attempt *attempt = &exchange->attempt;
     const kvr_instance *instance = attempt->backend ? attempt->backend->instance : NULL;
-    if (!instance || attempt->for_tokens || attempt->is_paused || instance->health != KVR_HEALTH_DOWN) {
+    if (!instance || attempt->for_tokens || attempt->is_paused ||
+        instance->health != KVR_HEALTH_DOWN) {
         attempt->down_since_s = 0;
     } else if (attempt->down_since_s == 0) {
         attempt->down_since_s = now_s;
@@ -59,12 +64,14 @@ void kvr_forward_check(kvr_exchange *exchange, double now_s) {
 static bool tries_elsewhere(kvr_exchange *exchange, kvr_text piece) {
     kvr_attempt *attempt = &exchange->attempt;
     attempt->has_failed = attempt->is_stream && kvr_stream_opens_with_failure(piece);
-    bool is_failing = attempt->has_failed || (attempt->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR &&
-                                              attempt->status != HTTP_STATUS_NOT_IMPLEMENTED);
+    bool is_failing =
+        attempt->has_failed || (attempt->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR &&
+                                attempt->status != HTTP_STATUS_NOT_IMPLEMENTED);
     bool is_missing = attempt->status == HTTP_STATUS_NOT_FOUND && exchange->order.response_id.data;
     if (is_failing) {
         exchange->failed_tries++;
-        kvr_backend_suspect(attempt->backend, &(kvr_http_response){.failure = "it answered with a server error"});
+        kvr_backend_suspect(attempt->backend,
+                            &(kvr_http_response){.failure = "it answered with a server error"});
     }
     if (!(is_failing || is_missing) || !kvr_place_has_another(exchange)) {
         return false;
@@ -77,15 +84,21 @@ static bool tries_elsewhere(kvr_exchange *exchange, kvr_text piece) {
 /* ---- The reply ---- */
 
 static void keep_head(kvr_exchange *exchange, const kvr_http_response *response) {
-    static const char *const ours[] = {"x-request-id",           "x-kvroute-request-id",
-                                       "x-kvroute-worker",       "x-kvroute-dp-rank",
-                                       "x-kvroute-cached-tokens", "x-kvroute-guessed-tokens", NULL};
+    static const char *const ours[] = {"x-request-id",
+                                       "x-kvroute-request-id",
+                                       "x-kvroute-worker",
+                                       "x-kvroute-dp-rank",
+                                       "x-kvroute-cached-tokens",
+                                       "x-kvroute-guessed-tokens",
+                                       NULL};
     kvr_attempt *attempt = &exchange->attempt;
     kvr_http_headers headers = response->headers;
     attempt->status = response->status;
     attempt->length = response->length;
-    attempt->is_stream = kvr_text_starts(kvr_http_header(headers, "content-type"), "text/event-stream");
-    /* When only the connection's close ends a stream, only its last event shows that it is whole. */
+    attempt->is_stream =
+        kvr_text_starts(kvr_http_header(headers, "content-type"), "text/event-stream");
+    /* When only the connection's close ends a stream, only its last event shows that it is whole.
+     */
     bool is_unframed = attempt->is_stream && response->length == 0 && !response->last &&
                        !kvr_http_header(headers, "transfer-encoding").data &&
                        !kvr_http_header(headers, "content-encoding").data;
@@ -98,7 +111,8 @@ static void keep_head(kvr_exchange *exchange, const kvr_http_response *response)
     kvr_exchange_put_ids(exchange, attempt->decision_id, head);
     kvr_http_put_header(head, "x-kvroute-worker", kvr_text_of(attempt->backend->name));
     kvr_http_put_number(head, "x-kvroute-dp-rank", attempt->home.dp_rank);
-    kvr_http_put_number(head, "x-kvroute-cached-tokens", (uint64_t)(expected->predicted_tokens - expected->guessed_tokens));
+    kvr_http_put_number(head, "x-kvroute-cached-tokens",
+                        (uint64_t)(expected->predicted_tokens - expected->guessed_tokens));
     kvr_http_put_number(head, "x-kvroute-guessed-tokens", (uint64_t)expected->guessed_tokens);
 }
 
@@ -117,7 +131,8 @@ static void ease(kvr_exchange *exchange) {
     kvr_router_set_time(options->router, now_s);
     kvr_router_prefill_complete(options->router, attempt->reservation_id);
     if (exchange->path->api < KVR_API_BY_LOAD) {
-        kvr_histogram_add(&attempt->backend->first_output_s[attempt->is_stream], now_s - exchange->arrived_s);
+        kvr_histogram_add(&attempt->backend->first_output_s[attempt->is_stream],
+                          now_s - exchange->arrived_s);
     }
     kvr_record *record = kvr_decisions_find(options->decisions, attempt->decision_id);
     if (record) {
@@ -134,7 +149,8 @@ static void watch(kvr_exchange *exchange, kvr_text piece) {
     uint64_t known_id = attempt->usage.id_digest;
     kvr_usage_read(&attempt->usage, piece);
     if (attempt->usage.id_digest != known_id) {
-        kvr_memo_put(&exchange->proxy->responses, attempt->usage.id_digest, &attempt->home, sizeof attempt->home);
+        kvr_memo_put(&exchange->proxy->responses, attempt->usage.id_digest, &attempt->home,
+                     sizeof attempt->home);
     }
     if (!attempt->is_eased && (attempt->usage.has_output || !attempt->is_stream)) {
         ease(exchange);
@@ -144,7 +160,8 @@ static void watch(kvr_exchange *exchange, kvr_text piece) {
 /* Returns false if the client is behind. */
 static bool begin(kvr_exchange *exchange, kvr_text piece, bool is_whole) {
     kvr_attempt *attempt = &exchange->attempt;
-    kvr_http_reply reply = {attempt->status, NULL, kvr_buf_text(&attempt->head), piece, attempt->length};
+    kvr_http_reply reply = {attempt->status, NULL, kvr_buf_text(&attempt->head), piece,
+                            attempt->length};
     attempt->has_begun = true;
     exchange->request = NULL;
     kvr_order_free(&exchange->order);
@@ -222,7 +239,8 @@ void kvr_forward(kvr_exchange *exchange, const kvr_member *member) {
     kvr_proxy *proxy = exchange->proxy;
     const kvr_http_request *request = exchange->request;
     kvr_buf_clear(&proxy->lines);
-    kvr_http_forward_headers(&proxy->lines, request->headers, (const char *const[]){RANK_HEADER, NULL});
+    kvr_http_forward_headers(&proxy->lines, request->headers,
+                             (const char *const[]){RANK_HEADER, NULL});
     if (knows_rank(member)) {
         kvr_http_put_number(&proxy->lines, RANK_HEADER, member->dp_rank);
     }
@@ -236,7 +254,8 @@ void kvr_forward(kvr_exchange *exchange, const kvr_member *member) {
                                       .callback = on_response,
                                       .context = exchange};
     kvr_attempt *attempt = &exchange->attempt;
-    attempt->fetch = proxy->lines.failed ? NULL : kvr_http_fetch_start(attempt->backend->client, &options);
+    attempt->fetch =
+        proxy->lines.failed ? NULL : kvr_http_fetch_start(attempt->backend->client, &options);
     if (!attempt->fetch) {
         kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED, "out of memory");
     }

@@ -18,7 +18,8 @@ static void write_tries(kvr_prom *prom, const kvr_backend *backend) {
     static const char *const outcomes[] = {"ok",        "client_error", "engine_error",
                                            "cancelled", "truncated",    "unanswered"};
     for (size_t i = 0; i < KVR_TRY_COUNT; i++) {
-        kvr_prom_sample(prom, KVR_LABELS(WORKER, "outcome", outcomes[i]), (double)backend->tries[i]);
+        kvr_prom_sample(prom, KVR_LABELS(WORKER, "outcome", outcomes[i]),
+                        (double)backend->tries[i]);
     }
 }
 
@@ -66,7 +67,8 @@ static const struct {
 
 static void write_workers(const kvr_proxy *proxy, kvr_prom *prom) {
     for (size_t i = 0; i < KVR_COUNT(worker_families); i++) {
-        kvr_prom_family(prom, worker_families[i].name, worker_families[i].type, worker_families[i].help);
+        kvr_prom_family(prom, worker_families[i].name, worker_families[i].type,
+                        worker_families[i].help);
         for (size_t at = 0; at < kvr_fleet_count(proxy->options.fleet); at++) {
             const kvr_backend *backend = kvr_fleet_at(proxy->options.fleet, at)->proxy_state;
             if (backend) {
@@ -78,15 +80,18 @@ static void write_workers(const kvr_proxy *proxy, kvr_prom *prom) {
 
 static void write_reasons(const kvr_proxy *proxy, kvr_prom *prom) {
     static const char *const sources[] = {"render", "tokenize", "memory"};
-    kvr_prom_family(prom, "kvroute_proxy_blind_requests_total", KVR_COUNTER, "Requests placed without their tokens, by reason.");
+    kvr_prom_family(prom, "kvroute_proxy_blind_requests_total", KVR_COUNTER,
+                    "Requests placed without their tokens, by reason.");
     for (kvr_blindness i = KVR_SIGHTED + 1; i < KVR_BLIND_COUNT; i++) {
         kvr_prom_sample(prom, KVR_LABELS("reason", kvr_blindness_name(i)), (double)proxy->blind[i]);
     }
-    kvr_prom_family(prom, "kvroute_proxy_tokenizations_total", KVR_COUNTER, "Requests whose tokens were found, by source.");
+    kvr_prom_family(prom, "kvroute_proxy_tokenizations_total", KVR_COUNTER,
+                    "Requests whose tokens were found, by source.");
     for (size_t i = 0; i < KVR_FROM_COUNT; i++) {
         kvr_prom_sample(prom, KVR_LABELS("source", sources[i]), (double)proxy->tokenizations[i]);
     }
-    kvr_prom_family(prom, "kvroute_proxy_errors_total", KVR_COUNTER, "Errors that the proxy itself answered with, by code.");
+    kvr_prom_family(prom, "kvroute_proxy_errors_total", KVR_COUNTER,
+                    "Errors that the proxy itself answered with, by code.");
     for (kvr_fault i = 0; i < KVR_FAULT_COUNT; i++) {
         kvr_prom_sample(prom, KVR_LABELS("code", kvr_fault_name(i)), (double)proxy->faults[i]);
     }
@@ -95,10 +100,13 @@ static void write_reasons(const kvr_proxy *proxy, kvr_prom *prom) {
 void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom) {
     write_workers(proxy, prom);
     write_reasons(proxy, prom);
-    kvr_prom_single(prom, "kvroute_proxy_active_requests", KVR_GAUGE, "Requests in the proxy now.", (double)proxy->exchange_count);
-    kvr_prom_single(prom, "kvroute_proxy_retries_total", KVR_COUNTER, "Requests sent again, to another worker.", (double)proxy->retries);
+    kvr_prom_single(prom, "kvroute_proxy_active_requests", KVR_GAUGE, "Requests in the proxy now.",
+                    (double)proxy->exchange_count);
+    kvr_prom_single(prom, "kvroute_proxy_retries_total", KVR_COUNTER,
+                    "Requests sent again, to another worker.", (double)proxy->retries);
     if (proxy->trace) {
         kvr_prom_single(prom, "kvroute_proxy_trace_dropped_total", KVR_COUNTER,
-                        "Requests left out of the trace, as its file fell behind.", (double)kvr_trace_dropped(proxy->trace));
+                        "Requests left out of the trace, as its file fell behind.",
+                        (double)kvr_trace_dropped(proxy->trace));
     }
 }

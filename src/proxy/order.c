@@ -169,7 +169,8 @@ static void read_session(reading *state, int rank) {
     kvr_text session = read_raw(state);
     if (session.size > 0 && rank > state->session_rank) {
         state->session_rank = rank;
-        state->order->session = (kvr_text){session.data, KVR_MIN(session.size, (size_t)KVR_MAX_NAME_BYTES)};
+        state->order->session =
+            (kvr_text){session.data, KVR_MIN(session.size, (size_t)KVR_MAX_NAME_BYTES)};
     }
 }
 
@@ -280,8 +281,9 @@ uint64_t kvr_order_digest(kvr_text body, uint64_t seed) {
     kvr_json_object(&json);
     uint64_t digest = seed;
     for (kvr_text name; kvr_json_member(&json, &name);) {
-        bool matters = !IS_AMONG(name, "stream", "stream_options", "temperature", "top_p", "top_k",
-                                 "seed", "n", "stop", "user", "session_id", "request_id", "priority");
+        bool matters =
+            !IS_AMONG(name, "stream", "stream_options", "temperature", "top_p", "top_k", "seed",
+                      "n", "stop", "user", "session_id", "request_id", "priority");
         uint64_t field = kvr_hash(name.data, name.size, seed);
         kvr_text value = kvr_json_skip(&json);
         digest += matters ? kvr_hash(value.data, value.size, field) : 0;

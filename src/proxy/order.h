@@ -4,8 +4,8 @@
 #define KVR_PROXY_ORDER_H
 
 #include "base/arena.h"
-#include "json/reader.h"
 #include "proxy/paths.h"
+#include "json/reader.h"
 
 enum {
     KVR_MAX_TEXT_PIECES = 1 << 16, /* later ones join the last */
@@ -23,9 +23,9 @@ typedef struct {
     bool has_media;
     bool has_extra_key; /* it splits SGLang's cache in a way that no event shows */
     bool has_many_prompts;
-    bool misleads_vllm;   /* that engine's /tokenize would give other tokens than it computes */
+    bool misleads_vllm; /* that engine's /tokenize would give other tokens than it computes */
     bool misleads_sglang;
-    kvr_tokens tokens; /* if the prompt is token ids, or once the engine has given them */
+    kvr_tokens tokens;         /* if the prompt is token ids, or once the engine has given them */
     KVR_ARRAY(kvr_text) texts; /* the prompt in the order that templates print it, still escaped */
     kvr_arena storage;
 } kvr_order;

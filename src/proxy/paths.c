@@ -5,7 +5,8 @@
 #include "base/array.h"
 #include "base/text.h"
 
-#define BY_LOAD(name) {name, KVR_API_BY_LOAD, NULL}
+#define BY_LOAD(name)                                                                              \
+    { name, KVR_API_BY_LOAD, NULL }
 
 static const kvr_path paths[] = {
     {"/v1/chat/completions", KVR_API_CHAT, "/v1/chat/completions/render"},

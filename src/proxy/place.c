@@ -26,8 +26,8 @@ static const kvr_offer *find_offer(const kvr_exchange *exchange, kvr_text *lora_
     const kvr_catalog *catalog = &exchange->proxy->catalog;
     kvr_text model = exchange->order.model;
     const kvr_member *home = model.data ? NULL : kvr_place_home(exchange);
-    bool names_none = exchange->path->api == KVR_API_STORED ||
-                      strcmp(exchange->request->method, "OPTIONS") == 0;
+    bool names_none =
+        exchange->path->api == KVR_API_STORED || strcmp(exchange->request->method, "OPTIONS") == 0;
     if (home) {
         model = kvr_text_of(home->instance->model);
     } else if (names_none && catalog->offers.count > 0) {
@@ -42,12 +42,14 @@ static void fail_for_model(kvr_exchange *exchange) {
     model.size = KVR_MIN(model.size, (size_t)SHOWN_NAME_BYTES);
     proxy->wants_models |= model.size > 0; /* it may be an adapter that was just loaded */
     if (proxy->catalog.offers.count == 0) {
-        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER, "no engine is ready; GET /workers on the control port says why");
+        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER,
+                          "no engine is ready; GET /workers on the control port says why");
     } else if (model.size == 0) {
         kvr_exchange_fail(exchange, KVR_FAULT_BAD_BODY, "model: missing, and there are several");
     } else {
         kvr_exchange_fail(exchange, KVR_FAULT_UNKNOWN_MODEL,
-                          "no worker serves the model '%.*s'%s; GET /v1/models lists them", KVR_TEXT_ARG(model),
+                          "no worker serves the model '%.*s'%s; GET /v1/models lists them",
+                          KVR_TEXT_ARG(model),
                           proxy->catalog.is_waiting ? ", though some are still starting" : "");
     }
 }
@@ -90,7 +92,8 @@ static void narrow(kvr_exchange *exchange, const kvr_offer *offer) {
 
 bool kvr_place_has_another(kvr_exchange *exchange) {
     kvr_text lora_name;
-    bool may_try = exchange->try_count < KVR_MAX_TRIES && exchange->failed_tries < KVR_MAX_FAILED_TRIES &&
+    bool may_try = exchange->try_count < KVR_MAX_TRIES &&
+                   exchange->failed_tries < KVR_MAX_FAILED_TRIES &&
                    kvr_catalog_update(&exchange->proxy->catalog);
     const kvr_offer *offer = may_try ? find_offer(exchange, &lora_name) : NULL;
     if (offer) {
@@ -161,7 +164,8 @@ static void send_to_chosen(kvr_exchange *exchange, const kvr_request *request,
     const kvr_member *member = kvr_worker_context(decision->chosen->worker);
     attempt->backend = kvr_backend_hold(proxy->options.base, member->instance);
     if (!attempt->backend) {
-        kvr_router_finish(proxy->options.router, decision->reservation_id, &(kvr_outcome){false, NAN, NAN});
+        kvr_router_finish(proxy->options.router, decision->reservation_id,
+                          &(kvr_outcome){false, NAN, NAN});
         kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED, "out of memory");
         return;
     }
@@ -184,14 +188,18 @@ static void fail_for_status(kvr_exchange *exchange, kvr_status status, const kvr
                             const kvr_decision *decision) {
     const kvr_member *home = kvr_place_home(exchange);
     if (status == KVR_EREFUSED) {
-        kvr_exchange_fail(exchange, KVR_FAULT_POLICY_REFUSED, "the routing policy refused the request: %s",
+        kvr_exchange_fail(exchange, KVR_FAULT_POLICY_REFUSED,
+                          "the routing policy refused the request: %s",
                           decision->refusal ? decision->refusal : "it gave no reason");
     } else if (status == KVR_ELIMIT || status == KVR_ENOMEM) {
-        kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED, "the router is out of memory or of reservations");
+        kvr_exchange_fail(exchange, KVR_FAULT_OVERLOADED,
+                          "the router is out of memory or of reservations");
     } else if (home) {
-        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER, "the worker that holds the earlier response is down or draining");
+        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER,
+                          "the worker that holds the earlier response is down or draining");
     } else {
-        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER, "every worker that serves '%s' is down or draining", offer->name);
+        kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER,
+                          "every worker that serves '%s' is down or draining", offer->name);
     }
 }
 
@@ -208,7 +216,8 @@ void kvr_place(kvr_exchange *exchange) {
     kvr_router_set_time(options->router, now_s);
     kvr_status status = kvr_router_route(options->router, &request, &decision);
     if (status == KVR_OK || status == KVR_EREFUSED) {
-        kvr_record *record = kvr_decisions_add(options->decisions, exchange->path->name, now_s, &request, &decision);
+        kvr_record *record =
+            kvr_decisions_add(options->decisions, exchange->path->name, now_s, &request, &decision);
         record->blind = kvr_blindness_name(exchange->blindness);
         exchange->attempt.decision_id = record->id;
     }

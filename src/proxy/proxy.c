@@ -18,7 +18,8 @@ static const char MODELS[] = "/v1/models";
 /* ---- Routes ---- */
 
 static void respond_json(kvr_http_call *call, kvr_text body) {
-    kvr_http_respond(call, &(kvr_http_reply){.status = 200, .content_type = "application/json", .body = body});
+    kvr_http_respond(
+        call, &(kvr_http_reply){.status = 200, .content_type = "application/json", .body = body});
 }
 
 static bool write_one_model(kvr_proxy *proxy, kvr_text escaped, kvr_buf *out) {
@@ -36,14 +37,16 @@ static void list_models(kvr_proxy *proxy, kvr_http_call *call, kvr_text path) {
     bool found = true;
     body.failed = !kvr_catalog_update(&proxy->catalog);
     if (path.size > sizeof MODELS) {
-        found = write_one_model(proxy, (kvr_text){path.data + sizeof MODELS, path.size - sizeof MODELS}, &body);
+        found = write_one_model(
+            proxy, (kvr_text){path.data + sizeof MODELS, path.size - sizeof MODELS}, &body);
     } else {
         kvr_catalog_write_models(&proxy->catalog, &body);
     }
     if (body.failed) {
         kvr_proxy_refuse(proxy, call, KVR_FAULT_OVERLOADED, (kvr_text){0}, "out of memory");
     } else if (!found) {
-        kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_MODEL, (kvr_text){0}, "no worker serves that model; GET /v1/models lists them");
+        kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_MODEL, (kvr_text){0},
+                         "no worker serves that model; GET /v1/models lists them");
     } else {
         respond_json(call, kvr_buf_text(&body));
     }
@@ -51,12 +54,14 @@ static void list_models(kvr_proxy *proxy, kvr_http_call *call, kvr_text path) {
 }
 
 static void refuse_method(kvr_proxy *proxy, kvr_http_call *call, const char *allowed) {
-    kvr_proxy_refuse(proxy, call, KVR_FAULT_WRONG_METHOD, kvr_text_of(allowed), "this path does not take that method; see the Allow header");
+    kvr_proxy_refuse(proxy, call, KVR_FAULT_WRONG_METHOD, kvr_text_of(allowed),
+                     "this path does not take that method; see the Allow header");
 }
 
 static void answer_here(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_request *request) {
     bool is_health = kvr_text_is(request->path, "/health");
-    bool is_models = kvr_text_is(request->path, MODELS) || kvr_text_starts(request->path, "/v1/models/");
+    bool is_models =
+        kvr_text_is(request->path, MODELS) || kvr_text_starts(request->path, "/v1/models/");
     if (!is_health && !is_models) {
         kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_PATH, (kvr_text){0},
                          "this port forwards only inference routes, such as /v1/chat/completions");
@@ -76,7 +81,9 @@ static void on_request(void *context, kvr_http_call *call, const kvr_http_reques
     if (!path) {
         answer_here(proxy, call, request);
     } else if (!kvr_path_allows(path, request->method)) {
-        refuse_method(proxy, call, path->api == KVR_API_STORED ? "Allow: GET, POST, DELETE\r\n" : "Allow: POST\r\n");
+        refuse_method(proxy, call,
+                      path->api == KVR_API_STORED ? "Allow: GET, POST, DELETE\r\n"
+                                                  : "Allow: POST\r\n");
     } else {
         kvr_exchange_start(proxy, call, request, path, response_id);
     }

@@ -44,7 +44,7 @@ kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy);
 void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom);
 
 /* NULL, or static text that says how the instance's hits fall short of the predictions. */
-const char *kvr_proxy_warning(const kvr_proxy *proxy, const kvr_instance *instance);
+const char *kvr_proxy_warning(const kvr_instance *instance);
 
 /* Totals since the start, for one instance or with NULL for all. */
 kvr_proxy_hits kvr_proxy_get_hits(const kvr_proxy *proxy, const kvr_instance *instance);

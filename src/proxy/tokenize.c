@@ -9,7 +9,7 @@
 #include "proxy/exchange.h"
 
 enum {
-    MAX_AT_ONCE = 64,    /* on one engine; its tokenizer shares a process with its API */
+    MAX_AT_ONCE = 64, /* on one engine; its tokenizer shares a process with its API */
     LATE_BEFORE_REST = 3,
     REST_S = 5,
     NO_RENDER_S = 60,
@@ -32,8 +32,9 @@ static const struct {
                                                 "tokens; start vLLM with --enable-scale-out"},
     [KVR_BLIND_TOKENIZER_BUSY] = {"tokenizer_busy", "every tokenizer is busy or keeps timing out; "
                                                     "check the engines' CPU"},
-    [KVR_BLIND_TOKENIZER_TIMEOUT] = {"tokenizer_timeout", "the tokens came too late; check the "
-                                                          "engines' CPU, or raise --tokenize-timeout"},
+    [KVR_BLIND_TOKENIZER_TIMEOUT] = {"tokenizer_timeout",
+                                     "the tokens came too late; check the "
+                                     "engines' CPU, or raise --tokenize-timeout"},
     [KVR_BLIND_TOKENIZER_FAILED] = {"tokenizer_failed", "the engine gave no tokens; check that the "
                                                         "request is valid, and its key_file="},
 };
@@ -71,13 +72,15 @@ static bool misleads(const kvr_exchange *exchange, const kvr_facts *facts) {
 }
 
 /* Returns whether the instance could be asked. */
-static bool weigh(const kvr_exchange *exchange, kvr_instance *instance, double now_s, tokenizer *best) {
+static bool weigh(const kvr_exchange *exchange, kvr_instance *instance, double now_s,
+                  tokenizer *best) {
     static const kvr_backend unused;
     const kvr_backend *backend = instance->proxy_state ? instance->proxy_state : &unused;
     const kvr_facts *facts = kvr_probe_facts(instance->probe);
     bool renders = facts->renders && now_s >= backend->no_render_until_s[exchange->path->api];
     if (!renders && (!facts->tokenizes || misleads(exchange, facts))) {
-        best->obstacle = KVR_MAX(best->obstacle, facts->tokenizes ? KVR_BLIND_NEEDS_RENDER : KVR_BLIND_NO_TOKENIZER);
+        best->obstacle = KVR_MAX(best->obstacle, facts->tokenizes ? KVR_BLIND_NEEDS_RENDER
+                                                                  : KVR_BLIND_NO_TOKENIZER);
         return false;
     }
     if (backend->tokenizing >= MAX_AT_ONCE || now_s < backend->tokenizer_rests_until_s) {
@@ -92,7 +95,8 @@ static bool weigh(const kvr_exchange *exchange, kvr_instance *instance, double n
 }
 
 /* The least busy of a few, starting from another each time. */
-static tokenizer choose_tokenizer(const kvr_exchange *exchange, const kvr_offer *offer, double now_s) {
+static tokenizer choose_tokenizer(const kvr_exchange *exchange, const kvr_offer *offer,
+                                  double now_s) {
     tokenizer best = {.obstacle = KVR_BLIND_NO_TOKENIZER};
     size_t first = exchange->proxy->tokenizer_turn++;
     for (size_t i = 0, weighed = 0; i < offer->workers.count && weighed < ENGINES_WEIGHED; i++) {
@@ -140,13 +144,15 @@ static void on_tokens(void *context, const kvr_http_response *response) {
     note_lateness(exchange->attempt.backend, is_late);
     if (response->status == HTTP_STATUS_OK && kvr_tokens_read(tokens, response->body)) {
         proxy->tokenizations[exchange->attempt.source]++;
-        kvr_memo_put(&proxy->tokens, exchange->digest, tokens->items, tokens->count * sizeof *tokens->items);
+        kvr_memo_put(&proxy->tokens, exchange->digest, tokens->items,
+                     tokens->count * sizeof *tokens->items);
         kvr_attempt_end(exchange, KVR_TRY_OK);
         kvr_place(exchange);
         return;
     }
     tokens->count = 0;
-    bool asks_again = note_failure(exchange, response) && ++exchange->failed_tokenizations < KVR_MAX_FAILED_TRIES;
+    bool asks_again =
+        note_failure(exchange, response) && ++exchange->failed_tokenizations < KVR_MAX_FAILED_TRIES;
     kvr_attempt_end(exchange, KVR_TRY_UNANSWERED);
     if (asks_again) {
         kvr_tokenize(exchange);
@@ -181,13 +187,15 @@ static bool ask(kvr_exchange *exchange, tokenizer chosen, double timeout_s) {
     attempt->backend->tokenizing++;
     kvr_http_fetch_options question = {
         .method = "POST",
-        .path = kvr_text_of(chosen.source == KVR_FROM_RENDER ? exchange->path->render : "/tokenize"),
+        .path =
+            kvr_text_of(chosen.source == KVR_FROM_RENDER ? exchange->path->render : "/tokenize"),
         .headers = put_headers(exchange, chosen.instance),
         .body = exchange->request->body,
         .timeout_s = timeout_s,
         .callback = on_tokens,
         .context = exchange};
-    attempt->fetch = proxy->lines.failed ? NULL : kvr_http_fetch_start(attempt->backend->client, &question);
+    attempt->fetch =
+        proxy->lines.failed ? NULL : kvr_http_fetch_start(attempt->backend->client, &question);
     return attempt->fetch;
 }
 

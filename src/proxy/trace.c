@@ -65,7 +65,8 @@ static size_t put_ids(const kvr_trace *trace, const kvr_request *request, kvr_bu
     cutter cut = {.out = line, .chain = hash_text(request->model, trace->key)};
     cut.chain = hash_text(prompt->cache_salt, hash_text(prompt->lora_name, cut.chain));
     kvr_json_open(line, '[');
-    cut_bytes(&cut, (kvr_text){(const char *)prompt->tokens, (size_t)prompt->token_count * BYTES_PER_TOKEN});
+    cut_bytes(&cut, (kvr_text){(const char *)prompt->tokens,
+                               (size_t)prompt->token_count * BYTES_PER_TOKEN});
     for (uint32_t i = 0; i < request->text_count && prompt->token_count == 0; i++) {
         cut_bytes(&cut, request->texts[i]);
     }
@@ -118,7 +119,8 @@ void kvr_trace_flush(kvr_trace *trace) {
         memmove(backlog->data, backlog->data + count, backlog->size);
     } else if (count < 0 && errno != EAGAIN && errno != EINTR) {
         kvr_log_limited(&trace->limiter, kvr_now_s(), KVR_LOG_WARN,
-                        "cannot write the trace: %s. Requests are served all the same", strerror(errno));
+                        "cannot write the trace: %s. Requests are served all the same",
+                        strerror(errno));
     }
     trace->is_stuck = backlog->size > 0;
 }

@@ -19,7 +19,7 @@ typedef struct {
     uint64_t piece_count;
     bool has_output; /* a stream has gone past its prefill */
     bool wants_ending;
-    bool has_ending; /* if wanted: the event that ends a stream has come */
+    bool has_ending;    /* if wanted: the event that ends a stream has come */
     uint64_t id_digest; /* of a response's id; 0 until that has come */
     size_t tail_size;
     char tail[KVR_USAGE_TAIL_BYTES];
