@@ -8,7 +8,7 @@
 enum { KEEP_BYTES = 8 << 20, ARRAY32_TAG = 0xdd };
 
 void kvr_output_free(kvr_output *output) {
-    kvr_scratch_reset(&output->scratch, 0);
+    kvr_arena_reset(&output->arena, 0);
     free(output->events.items);
     *output = (kvr_output){0};
 }
@@ -17,13 +17,13 @@ void kvr_output_reset(kvr_output *output) {
     if (output->events.capacity > KEEP_BYTES / sizeof(kvr_event)) {
         kvr_output_free(output);
     }
-    kvr_scratch_reset(&output->scratch, KEEP_BYTES);
+    kvr_arena_reset(&output->arena, KEEP_BYTES);
     output->events.count = 0;
     output->failed = false;
 }
 
 void *kvr_output_take(kvr_output *output, size_t count, size_t item_size) {
-    void *memory = kvr_scratch_take(&output->scratch, count * item_size);
+    void *memory = kvr_arena_take(&output->arena, count * item_size);
     output->failed = output->failed || !memory;
     return memory;
 }

@@ -3,13 +3,13 @@
 #ifndef KVR_RELAY_OUTPUT_H
 #define KVR_RELAY_OUTPUT_H
 
+#include "base/arena.h"
 #include "base/array.h"
-#include "base/scratch.h"
 #include "wire/cursor.h"
 
 typedef struct {
     KVR_ARRAY(kvr_event) events;
-    kvr_scratch scratch;
+    kvr_arena arena;
     bool failed;
 } kvr_output;
 

@@ -59,7 +59,7 @@ void kvr_decoder_make_plain(kvr_decoder *decoder) {
 
 void kvr_decoder_free(kvr_decoder *decoder) {
     if (decoder) {
-        kvr_scratch_reset(&decoder->draft.scratch, 0);
+        kvr_arena_reset(&decoder->draft.arena, 0);
         free(decoder->events.items);
         free(decoder);
     }
@@ -262,7 +262,7 @@ static void read_batch(kvr_cursor *cursor, kvr_decoder *decoder, kvr_batch *batc
 
 /* Forgets the last message, and gives back what a giant one took. */
 static void reset(kvr_decoder *decoder) {
-    kvr_scratch_reset(&decoder->draft.scratch, KEEP_BYTES);
+    kvr_arena_reset(&decoder->draft.arena, KEEP_BYTES);
     if (decoder->events.capacity > KEEP_BYTES / sizeof(kvr_event)) {
         free(decoder->events.items);
         decoder->events.items = NULL;

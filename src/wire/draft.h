@@ -3,7 +3,7 @@
 #ifndef KVR_WIRE_DRAFT_H
 #define KVR_WIRE_DRAFT_H
 
-#include "base/scratch.h"
+#include "base/arena.h"
 #include "wire/fields.h"
 #include "wire/integers.h"
 
@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     kvr_cursor cursor;
-    kvr_scratch scratch;
+    kvr_arena arena;
     kvr_token_reader read_tokens;
     bool out_of_memory; /* the cursor has failed too */
     kvr_event *event;
@@ -35,7 +35,7 @@ static inline void kvr_draft_forget_notes(kvr_draft *draft) {
 
 /* Memory until the next message. NULL if it ran out. */
 static inline void *kvr_draft_take(kvr_draft *draft, size_t count, size_t item_size) {
-    void *memory = kvr_scratch_take(&draft->scratch, count * item_size);
+    void *memory = kvr_arena_take(&draft->arena, count * item_size);
     if (!memory) {
         draft->out_of_memory = true;
         kvr_cursor_fail(&draft->cursor, "memory ran out");
