@@ -40,22 +40,16 @@ static bool next_member(reading *state, kvr_text *name) {
     return false;
 }
 
-static kvr_text read_name(reading *state) {
+static kvr_text read_name(reading *state, kvr_buf *storage) {
     if (!is_next(state, KVR_JSON_STRING)) {
         kvr_json_skip(&state->json);
         return (kvr_text){0};
     }
-    kvr_buf decoded = {0};
-    kvr_text text = kvr_json_text(&state->json, &decoded);
+    kvr_text text = kvr_json_text(&state->json, storage);
     if (text.size > KVR_MAX_NAME_BYTES) {
         kvr_json_reject(&state->json, "is longer than %d bytes", KVR_MAX_NAME_BYTES);
-        text = (kvr_text){0};
-    } else if (text.size > 0 && text.data == decoded.data) {
-        char *copy = kvr_arena_take(&state->order->storage, text.size);
-        state->out_of_memory |= !copy;
-        text = copy ? (kvr_text){memcpy(copy, text.data, text.size), text.size} : (kvr_text){0};
+        return (kvr_text){0};
     }
-    kvr_buf_free(&decoded);
     return text.size > 0 ? text : (kvr_text){0};
 }
 
@@ -207,15 +201,15 @@ static bool read_prompt_field(reading *state, kvr_api api, kvr_text name) {
 static void read_field(reading *state, kvr_api api, kvr_text name) {
     kvr_order *order = state->order;
     if (kvr_text_is(name, "model")) {
-        order->model = read_name(state);
+        order->model = read_name(state, &order->storage.model);
     } else if (api < KVR_API_BY_LOAD && read_prompt_field(state, api, name)) {
         return;
     } else if (kvr_text_is(name, "cache_salt")) {
-        order->cache_salt = read_name(state);
+        order->cache_salt = read_name(state, &order->storage.cache_salt);
     } else if (kvr_text_is(name, "lora_path")) {
-        order->lora_path = read_name(state);
+        order->lora_path = read_name(state, &order->storage.lora_path);
     } else if (api == KVR_API_RESPONSES && kvr_text_is(name, "previous_response_id")) {
-        order->response_id = read_name(state);
+        order->response_id = read_name(state, &order->storage.response_id);
     } else if (IS_AMONG(name, "max_tokens", "max_completion_tokens", "max_output_tokens")) {
         read_max_tokens(state);
     } else if (IS_AMONG(name, "session_id", "prompt_cache_key", "user")) {
@@ -271,7 +265,10 @@ void kvr_order_read_form(kvr_order *order, kvr_text body) {
 void kvr_order_free(kvr_order *order) {
     free(order->tokens.items);
     free(order->texts.items);
-    kvr_arena_reset(&order->storage, 0);
+    kvr_buf_free(&order->storage.model);
+    kvr_buf_free(&order->storage.lora_path);
+    kvr_buf_free(&order->storage.cache_salt);
+    kvr_buf_free(&order->storage.response_id);
     *order = (kvr_order){0};
 }
 

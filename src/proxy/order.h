@@ -3,7 +3,6 @@
 #ifndef KVR_PROXY_ORDER_H
 #define KVR_PROXY_ORDER_H
 
-#include "base/arena.h"
 #include "proxy/paths.h"
 #include "json/reader.h"
 
@@ -27,7 +26,9 @@ typedef struct {
     bool misleads_sglang;
     kvr_tokens tokens;         /* if the prompt is token ids, or once the engine has given them */
     KVR_ARRAY(kvr_text) texts; /* the prompt in the order that templates print it, still escaped */
-    kvr_arena storage;
+    struct {
+        kvr_buf model, lora_path, cache_salt, response_id;
+    } storage; /* for those that had escapes */
 } kvr_order;
 
 /* A failure leaves what came before the mistake. */
