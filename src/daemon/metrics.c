@@ -220,7 +220,7 @@ int kvr_serve_metrics(kvr_exchange *exchange) {
     kvr_replica_write_metrics(daemon->replica, &prom);
     kvr_discovery_write_metrics(daemon->discovery, &prom);
     if (daemon->proxy) {
-        /* PENDING */
+        kvr_proxy_write_metrics(daemon->proxy, &prom);
     }
     exchange->content_type = "text/plain; version=0.0.4; charset=utf-8";
     return 200;

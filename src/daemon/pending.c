@@ -5,21 +5,6 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-#if !__has_include("proxy/proxy.c")
-kvr_proxy *kvr_proxy_new(const kvr_proxy_options *options, kvr_error *error) {
-    kvr_error_set(error, "the proxy is not built yet");
-    return NULL;
-}
-void kvr_proxy_free(kvr_proxy *proxy) {
-}
-kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy) {
-    return NULL;
-}
-kvr_proxy_hits kvr_proxy_get_hits(const kvr_proxy *proxy, const kvr_instance *instance) {
-    return (kvr_proxy_hits){0};
-}
-#endif
-
 #if !__has_include("replica/replica.c")
 kvr_status kvr_replica_check(const kvr_replica_options *options, kvr_error *error) {
     return KVR_OK;

@@ -145,7 +145,7 @@ static void write_ranks(kvr_buf *out, const kvr_instance *instance, double now_s
     kvr_put_known(kvr_json_key(out, "block_size"), block_size > 0, block_size);
 }
 
-static void write_engine(kvr_buf *out, const kvr_instance *instance, const kvr_proxy *proxy) {
+static void write_engine(kvr_buf *out, const kvr_instance *instance) {
     static const char *const healths[] = {"unknown", "up", "down"};
     const kvr_facts *facts = instance->probe ? kvr_probe_facts(instance->probe) : NULL;
     const char *problem = instance->probe ? kvr_probe_problem(instance->probe) : NULL;
@@ -164,8 +164,7 @@ static void write_engine(kvr_buf *out, const kvr_instance *instance, const kvr_p
     } else if (!instance->model && instance->health == KVR_HEALTH_UP) {
         write_warning(out, (kvr_warning){"no_model", "it lists no model; give it model=NAME"});
     }
-    const char *mismatch = NULL; /* PENDING */
-    (void)proxy;
+    const char *mismatch = kvr_proxy_warning(instance);
     if (mismatch) {
         write_warning(out, (kvr_warning){"over_prediction", mismatch});
     }
@@ -188,7 +187,7 @@ static void write_instance(const kvr_exchange *exchange, const kvr_instance *ins
     put_name(out, "state", state_names[state]);
     put_name(out, "model_name", instance->model);
     put_name(out, "routing_group", instance->routing_group);
-    write_engine(out, instance, exchange->daemon->proxy);
+    write_engine(out, instance);
     write_ranks(out, instance, exchange->now_s);
     kvr_json_close(out, '}');
 }
