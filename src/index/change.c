@@ -10,6 +10,7 @@
 enum {
     PREFETCH_AHEAD = 8,
     BYTES_PER_BLOCK = 48,   /* about what a new one takes */
+    SPARE_BYTES = 32 << 10, /* tables grow by whole segments */
     LANES_PER_LIFETIME = 4, /* so a block that expires lasts at least 3/4 of its time */
 };
 
@@ -136,8 +137,8 @@ static void note_store(kvr_rank *rank, bool orphan) {
 static bool has_room(const batch *work, const kvr_change *store) {
     const kvr_index *index = work->rank->index;
     kvr_shelf_weigh(work->rank->shelf);
-    return kvr_stock_bytes(&index->stock) + (uint64_t)store->event->hash_count * BYTES_PER_BLOCK <=
-           index->max_bytes;
+    uint64_t wanted = (uint64_t)store->event->hash_count * BYTES_PER_BLOCK + SPARE_BYTES;
+    return kvr_stock_bytes(&index->stock) + wanted <= index->max_bytes;
 }
 
 static void place(batch *work, const kvr_change *store) {

@@ -168,6 +168,12 @@ bool kvr_rank_learn_group(kvr_rank *rank, const kvr_event *store, kvr_tier tier,
     if (!kvr_rank_find_group(rank, group_idx, position) &&
         (layout->groups.count == KVR_MAX_GROUPS ||
          !KVR_PUSH(layout->groups, (kvr_group_info){.group_idx = group_idx}))) {
+        if (!layout->lost_group) {
+            kvr_log(KVR_LOG_WARN,
+                    "a rank has more cache groups than the %zu that there is room for; it earns "
+                    "no credit until its engine restarts",
+                    layout->groups.count);
+        }
         layout->lost_group = true;
         return false;
     }

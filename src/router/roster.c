@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/sorted.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "router/ledger.h"
@@ -80,9 +81,8 @@ static void tidy(kvr_router *router, kvr_partition *partition, uint64_t instance
 
 static void dismiss(kvr_worker *worker) {
     kvr_partition *partition = worker->partition;
-    size_t at = position(partition, worker->view.instance_id, worker->view.dp_rank);
-    kvr_worker **workers = partition->workers.items;
-    memmove(workers + at, workers + at + 1, (--partition->workers.count - at) * sizeof *workers);
+    KVR_ERASE(partition->workers,
+              position(partition, worker->view.instance_id, worker->view.dp_rank));
     worker->router->totals.worker_count -= !worker->implicit;
     tidy(worker->router, partition, worker->view.instance_id);
     destroy(worker);
@@ -182,14 +182,11 @@ static kvr_worker *enrol(kvr_router *router, const kvr_worker_config *config, kv
     worker->partition = partition;
     kvr_worker *replaced = find(partition, config->instance_id, config->dp_rank);
     size_t at = position(partition, config->instance_id, config->dp_rank);
-    kvr_worker **workers = partition->workers.items;
     if (replaced) {
+        KVR_ERASE(partition->workers, at);
         destroy(replaced);
-    } else {
-        memmove(workers + at + 1, workers + at,
-                (partition->workers.count++ - at) * sizeof *workers);
     }
-    workers[at] = worker;
+    KVR_INSERT(partition->workers, at, worker);
     return worker;
 }
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "index/save.h"
 #include "support/naive.h"
+#include "support/scene.h"
 
 enum { RANKS = 3, MAX_EVENTS = 4 * NAIVE_GROUPS };
 
@@ -228,14 +229,9 @@ static void send_batch(game *play, player *who) {
     }
 }
 
-static bool collect(void *context, const void *data, size_t size) {
-    kvr_buf_add(context, data, size);
-    return true;
-}
-
 static void save_and_restore(game *play, player *who) {
     kvr_buf saved = {0};
-    kvr_saver out = {.write = collect, .context = &saved};
+    kvr_saver out = {.write = write_to_buf, .context = &saved};
     kvr_rank_save(who->real, &out);
     kvr_status status = kvr_saver_flush(&out);
     kvr_rank_restart(who->real);
