@@ -1,0 +1,201 @@
+local events = require("tests.support.events")
+local http = require("tests.support.http")
+local process = require("tests.support.process")
+local scene = require("tests.support.scene")
+
+local function config_file(source, others)
+  return process.write_file(process.temp_dir(others) .. "/kvroute.lua", source)
+end
+
+local function worker(id, publisher, more)
+  local entry = "{ instance_id = %s, model = 'm', events = %q, %s }"
+  return entry:format(id, publisher.endpoint, more or "")
+end
+
+local function fleet(...)
+  return ("return { workers = { %s } }"):format(table.concat({ ... }, ", "))
+end
+
+describe("the configuration", function()
+  after_each(scene.close)
+
+  it("sets ports, policies and workers, with paths that start from its own directory", function()
+    local engine = scene.engine({ api_key = "sesame" })
+    local path = config_file(
+      [[
+      local url = os.getenv("ENGINE")
+      return {
+        listen = "127.0.0.1:0",
+        policies = "policy",
+        token_file = "token",
+        media = { FS = "disk" },
+        workers = { { url, key_file = "key", labels = { zone = ("east"):upper() } } },
+      }]],
+      { token = "open\n", key = "sesame\n" }
+    )
+    local policy = path:gsub("kvroute.lua", "policy")
+    process.run({ "mkdir", policy })
+    process.write_file(policy .. "/score.lua", "return { score = function() return 42 end }")
+    local env = { ENGINE = engine.url }
+    local router = scene.router({ "--config", path, listen = false, token = "open", env = env })
+
+    local listener = process.wait_for(function() return router:listener(engine.url) end)
+    assert.same({ zone = "EAST" }, listener.labels)
+    assert.equal("config", router:worker(engine.url).origin)
+    assert.equal(42, router:route({ 1 }).score)
+  end)
+
+  it("yields to flags, which add to its lists", function()
+    local publisher = scene.publisher()
+    local path = config_file((fleet(worker(1, publisher)):gsub("{", "{ log_format = 'json',", 1)))
+    local flag = "instance_id=2,model=m,labels.a=b=c,lookahead,events=" .. publisher.endpoint
+    local router = scene.router({ "--config", path, "--worker", flag, "--log-format", "text" })
+
+    assert.same({ "config", "flag" }, { router:worker(1).origin, router:worker(2).origin })
+    assert.same({ a = "b=c" }, router:listener(2).labels)
+    assert.matches("^%d+%-%d+%-%d+T[%d:.]+Z info: ", router:log())
+  end)
+
+  it("reads the same with a BOM, CRLF and blank lines", function()
+    local source = "\n\n" .. fleet(worker('"18446744073709551615"', scene.publisher())) .. "\n\n"
+    local router = scene.router({ "--config", config_file("\xef\xbb\xbf" .. source:gsub("\n", "\r\n")) })
+    assert.equal("18446744073709551615", router:workers()[1].name)
+
+    local broken = config_file("\xef\xbb\xbfreturn {\r\n\r\n  lisen = 1,\r\n}\r\n")
+    assert.matches(":3: lisen: ", select(2, scene.refusal({ "--config", broken })))
+  end)
+
+  it("is refused with the place of a mistake, and a suggestion", function()
+    local address = scene.address()
+    local function keys(text) return "return {\n" .. text .. "\n}" end
+    local function second(text) return keys("workers = {\n'http://HOST',\n" .. text .. "}") end
+
+    for source, complaint in pairs({
+      [keys("lisen = 'x'")] = ":2: lisen: unknown key 'lisen'; did you mean 'listen'?",
+      [keys("state_interval = 1")] = "did you mean 'state_interval_s'?",
+      [keys("listen = 8090")] = ":2: listen: expected a string, found 8090",
+      [keys("listen = 'localhost'")] = ":2: listen: ",
+      [keys("no_auth = 'yes'")] = ":2: no_auth: expected false or true, found the string 'yes'",
+      [keys("log_format = json")] = ":2: unknown name 'json'; does it lack its quotes?",
+      [keys("idle_s = 0/0")] = ":2: idle_s: expected a number",
+      [keys("index_mb = 1.5")] = ":2: index_mb: expected a whole number",
+      [keys("media = { FS = 'tape' }")] = ":2: media.FS: expected a tier",
+      [keys("media = { GPU = 'disk' }")] = ":2: media.GPU: this medium is built in",
+      [keys("media = { 'FS' }")] = ":2: media: an entry has no name",
+      [keys("workers = 'http://HOST'")] = ":2: workers: expected a list",
+      [keys("workers = { url = 'http://HOST' }")] = ":2: workers: expected a list",
+      [second("{ urll = 'x' }")] = ":4: workers[2].urll: unknown key 'urll'; did you mean 'url'?",
+      [second("'https://HOST'")] = ":4: workers[2]: url: ",
+      [second("'http://HOST/'")] = "workers[2]: it is listed twice",
+      [second("{ model = 'm' }")] = "workers[2]: instance_id: missing",
+      [second("{ instance_id = 2^60 }")] = ":4: workers[2].instance_id: expected a whole number",
+      [second("{ labels = { a = {} } }")] = ":4: workers[2].labels.a: expected a string",
+      [second("true")] = "workers[2]: expected a URL or a table",
+      ["return {"] = ":1: unexpected symbol",
+      ["listen = 'x'"] = ":1: 'listen' is a global",
+      ["local unused = 1"] = ": it must return a table",
+      ["\nio.write('x')"] = ":2: unknown name 'io'; a configuration cannot use it",
+      ["\nwhile true do end"] = ":2: still running",
+      ["local s = 'x' while true do s = s .. s end"] = "memory",
+      ["error({})"] = "no string",
+    }) do
+      local status, errors = scene.refusal({ "--config", config_file((source:gsub("HOST", address))) })
+      assert.equal(2, status, source)
+      assert.matches("kvroute.lua", errors, 1, true)
+      assert.matches(complaint, errors, 1, true)
+    end
+  end)
+
+  it("adds, edits and removes workers on a reload, and the others keep their caches", function()
+    local a, b, c, prompt = scene.publisher(), scene.publisher(), scene.publisher(), events.prompt()
+    local path = config_file(fleet(worker(1, a), worker(2, b)))
+    local router = scene.router({ "--config", path })
+    router:settle(1, a:await_subscriber():send(events.stored(prompt)))
+    scene.rank(router, 9)
+
+    local edited = worker(1, a, "labels = { zone = 'west' }, drain = true")
+    process.write_file(path, fleet(edited, worker(3, c)))
+    process.wait_for(function() return router:worker(3) end, "the new worker")
+    assert.is_nil(router:worker(2))
+    assert.equal("api", router:worker(9).origin)
+    assert.same({ "west", "draining" }, { router:listener(1).labels.zone, router:worker(1).state })
+    assert.equal(8, router:query(prompt.tokens)["1"].gpu)
+
+    process.write_file(path, fleet(worker(1, b), (worker(3, c):gsub("'m'", "'other'"))))
+    router:call("POST", "/reload")
+    assert.same({ b.endpoint, "up" }, { router:listener(1).endpoint, router:worker(1).state })
+    assert.same({}, router:query(prompt.tokens))
+    assert.equal("other", router:worker(3).model_name)
+  end)
+
+  it("lets a removed worker finish its requests, or come back meanwhile", function()
+    local source = fleet(worker(1, scene.publisher()))
+    local path = config_file(source)
+    local router = scene.router({ "--config", path })
+    local booked = router:route({ 1 }, { reserve = true })
+    local function state_after(edit)
+      process.write_file(path, edit)
+      router:call("POST", "/reload")
+      return router:worker(1).state
+    end
+
+    assert.equal("draining", state_after(fleet()))
+    assert.equal("up", state_after(source))
+    assert.equal("draining", state_after(fleet()))
+    router:call("DELETE", "/reservations/" .. booked.reservation_id)
+    process.wait_for(function() return not router:worker(1) end, "its departure")
+  end)
+
+  it("keeps the fleet through a broken edit, and says what needs a restart", function()
+    local source = fleet(worker(1, scene.publisher()))
+    local path = config_file(source)
+    local router = scene.router({ "--config", path })
+
+    process.write_file(path, "return { wrokers = {} }")
+    assert.matches("kvroute.lua:1: wrokers", router:request("POST", "/reload").json.error)
+    assert.is_table(router:worker(1))
+
+    process.write_file(path, (source:gsub("{", "{ index_mb = 64,", 1)))
+    local config = router:call("POST", "/reload").config
+    assert.same({ http.null, "index_mb" }, { config.reload_error, config.needs_restart })
+    router:wait_for_log("`index_mb` takes effect only after a restart")
+  end)
+
+  it("is documented, key by key and flag by flag", function()
+    local manual, count = process.read_file("docs/operating.md"), 0
+    local tables = process.read_file("src/config/config.c") .. process.read_file("src/fleet/spec.c")
+    for key in tables:gmatch('{%u+%("?([%l_]+)"?[,)]') do
+      count = count + 1
+      assert(key == "router" or manual:find("`" .. key .. "`", 1, true), key)
+    end
+    local _, help = process.run({ process.binary("kvroute"), "serve", "--help" })
+    for flag in help:gmatch("\n  (%-%-[%l-]+) [%u%l]") do
+      assert(manual:find("`" .. flag, 1, true), flag)
+    end
+    assert.is_true(count > 40)
+  end)
+end)
+
+describe("a bad flag", function()
+  after_each(scene.close)
+
+  it("is named, with its cause", function()
+    local address = scene.address()
+    local url = "http://" .. address
+    for complaint, arguments in pairs({
+      ["did you mean --policies?"] = { "--polices", "x" },
+      ["--proxy: "] = { "--proxy", "8000" },
+      ["--log-format: expected 'text' or 'json'"] = { "--log-format", "xml" },
+      ["--medium: expected NAME=TIER"] = { "--medium", "FS" },
+      ["--worker https://" .. address .. ": url: "] = { "--worker", "https://" .. address },
+      ["did you mean 'events'?"] = { "--worker", url .. ",evnts=x" },
+      ["endpoint: "] = { "--worker", url .. ",events=5557" },
+      ["labels.NAME=VALUE"] = { "--worker", url .. ",labels=x" },
+      ["absent.lua: No such file"] = { "--config", "absent.lua" },
+    }) do
+      local status, errors = scene.refusal(arguments)
+      assert.equal(2, status, errors)
+      assert.matches(complaint, errors, 1, true)
+    end
+  end)
+end)

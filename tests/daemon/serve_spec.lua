@@ -1,0 +1,172 @@
+local events = require("tests.support.events")
+local http = require("tests.support.http")
+local process = require("tests.support.process")
+local scene = require("tests.support.scene")
+
+local AWKWARD = 'a"b\\c\nd\27[0m'
+
+describe("kvroute serve", function()
+  after_each(scene.close)
+
+  it("answers /health and /ready, and points a lost client the right way", function()
+    local router = scene.router()
+
+    assert.same({ 200, "" }, { router:request("GET", "/health").status, router:request("GET", "/health").body })
+    assert.equal(200, router:request("HEAD", "/ready").status)
+    assert.matches("did you mean /workers?", router:request("GET", "/worker").json.error, 1, true)
+    assert.matches("--proxy", router:request("POST", "/v1/completions", "{}").json.error, 1, true)
+  end)
+
+  it("is not ready until its engines have answered", function()
+    local engine = scene.engine()
+    engine:freeze()
+    local router = scene.router({ "--worker", engine.url })
+
+    assert.matches("waiting for the engines", router:request("GET", "/ready").json.error)
+    assert.equal("pending", router:worker(engine.url).status)
+    engine:thaw()
+    process.wait_for(function() return router:request("GET", "/ready").status == 200 end)
+  end)
+
+  it("says so when its port is taken", function()
+    local address = "127.0.0.1:" .. scene.router().port
+    local status, errors = scene.refusal({ "--listen", address })
+    assert.equal(1, status)
+    assert.matches(address, errors, 1, true)
+  end)
+
+  it("holds clients to the configured limits", function()
+    local source = "return { max_body_mb = 1, idle_s = 0.05 }"
+    local router = scene.router({ "--config", process.temp_dir({ c = source }) .. "/c" })
+
+    assert.equal(413, router:request("POST", "/query", (" "):rep(2 ^ 20 + 1)).status)
+    assert.equal(1, router:metric("kvroute_http_refusals_total", "control", "body_too_large"))
+    assert.same({ nil, "closed" }, { assert(http.connect(router.port)):read() })
+  end)
+
+  it("logs JSON lines on request, in which a name stays text", function()
+    local router = scene.router({ "--log-format", "json" })
+    local body = { instance_id = 1, model_name = "m", endpoint = "ipc://" .. process.temp_dir() .. "/s" }
+    body.bind, body.topic = true, "known"
+    router:register(body)
+    scene.publisher({ connect = body.endpoint, topic = AWKWARD }):await_subscriber():send()
+    router:wait_for_log("warning")
+    router:stop()
+
+    local seen = {}
+    for line in router:log():gmatch("[^\n]+") do
+      local entry = http.decode(line)
+      assert.matches("^%d+%-%d+%-%d+T[%d:.]+Z$", entry.time)
+      seen[entry.level] = entry.message
+    end
+    assert.matches(AWKWARD, seen.warning, 1, true)
+    assert.equal("stopping", seen.info)
+  end)
+end)
+
+describe("SIGTERM", function()
+  after_each(scene.close)
+
+  local function start_stream(...)
+    local engine = scene.engine({ paused = true })
+    local router = scene.router({ "--worker", engine.url, proxy = true, ... })
+    process.wait_for(function() return router:worker(engine.url).state == "up" end)
+    local client = assert(http.connect(router.proxy_port))
+    client:send("POST", "/v1/completions", { model = "m", prompt = "a b", stream = true })
+    process.wait_for(function() return engine:stats().running == 1 end)
+    router:signal("TERM")
+    router:wait_for_log("stopping once the streams end")
+    return router, engine, client
+  end
+
+  it("lets a stream finish, and takes no new one", function()
+    local router, engine, client = start_stream()
+    assert.equal("shutting down", router:request("GET", "/ready").json.error)
+    assert.is_nil((http.connect(router.proxy_port)))
+
+    engine:set({ paused = false })
+    local reply = client:read()
+    assert.is_true(reply.complete)
+    assert.matches("[DONE]", reply.body, 1, true)
+    assert.equal(0, router:wait())
+  end)
+
+  it("cuts a stream at the deadline", function()
+    local router, _, client = start_stream("--shutdown-timeout", "0.1")
+    assert.equal(0, router:wait())
+    assert.matches("--shutdown-timeout", router:log(), 1, true)
+    assert.is_falsy((client:read() or {}).complete)
+  end)
+
+  it("cuts it at once when sent twice", function()
+    local router = start_stream("--shutdown-timeout", "1000")
+    router:signal("INT")
+    assert.equal(0, router:wait())
+  end)
+end)
+
+describe("GET /metrics", function()
+  local router
+
+  setup(function()
+    local policy = process.temp_dir({
+      ["gate.lua"] = ([[return { gate = function(event)
+        return event.locality ~= "ODD", %q
+      end }]]):format(AWKWARD),
+    })
+    local engine = scene.engine()
+    router = scene.router({ "--worker", engine.url, "--policies", policy, "--shadow", policy, proxy = true })
+    process.wait_for(function() return router:worker(engine.url).state == "up" end)
+    local publisher, prompt = scene.rank(router, 1, { model_name = AWKWARD }), events.prompt(3)
+    publisher:deliver(events.stored(prompt))
+    publisher:restart()
+    publisher:deliver(events.stored(prompt))
+    publisher:lose()
+    publisher:deliver(
+      events.stored(prompt, { cache_salt = "secret-salt" }),
+      events.stored(prompt:slice(1, 1), { medium = "CPU" }),
+      events.stored(prompt, { medium = "FS" }),
+      events.stored(prompt, { locality = "ODD" })
+    )
+    router:route({ 987654321 }, { model_name = AWKWARD, cache_salt = "secret-salt" })
+    router:request("GET", "/secret-path")
+  end)
+  teardown(scene.close)
+
+  it("has the fixed series", function()
+    assert.equal(4, router:metric("kvroute_events_total", 'outcome="applied"'))
+    assert.equal(2, router:metric("kvroute_events_total", 'outcome="filtered"'))
+    assert.equal(1, router:metric("kvroute_events_filtered_total", 'reason="unknown_medium"'))
+    assert.equal(1, router:metric("kvroute_batches_missed_total"))
+    assert.equal(1, router:metric("kvroute_engine_restarts_total"))
+    assert.equal(3, router:metric("kvroute_index_blocks", 'tier="gpu"'))
+    assert.equal(1, router:metric("kvroute_worker_blocks", 'worker="1"', 'tier="cpu"'))
+    assert.equal(1, router:metric("kvroute_control_replies_total", 'route="other"', '"4xx"'))
+    local text = router:request("GET", "/metrics").body
+    assert.matches('kvroute_policy_errors_total{hook="score"} 0\n', text, 1, true)
+    assert.matches('kvroute_policy_reloads_total{result="error"} 0\n', text, 1, true)
+  end)
+
+  it("shows no salt or token, nor does the log or any listing", function()
+    local shown = router:log()
+    local decision = "/decisions/" .. router:call("GET", "/decisions")[1].id
+    for _, path in ipairs({ "/metrics", "/workers", "/policy", decision }) do
+      shown = shown .. router:request("GET", path).body
+    end
+    assert.not_matches("secret", shown)
+    assert.not_matches("987654321", shown)
+  end)
+
+  it("is documented, family by family", function()
+    local _, manuals = process.run({ "sh", "-c", "cat docs/*.md" })
+    for family in router:request("GET", "/metrics").body:gmatch("# TYPE (%S+)") do
+      assert(manuals:find(family:gsub("^kvroute_", "") .. "[`{]"), family)
+    end
+  end)
+
+  local with_promtool = process.installed("promtool") and it or pending
+  with_promtool("passes promtool, where that is installed", function()
+    local path = process.temp_dir({ text = router:request("GET", "/metrics").body }) .. "/text"
+    assert.same({ 0, "", "" }, { process.run({ "promtool", "check", "metrics" }, { stdin = path }) })
+  end)
+end)
