@@ -76,6 +76,8 @@ static inline void kvr_table_prefetch(const kvr_table *table, uint64_t key) {
         const kvr_slot *slot = &segment->slots[(uint32_t)spread & segment->mask];
         __builtin_prefetch(slot, 1);
         __builtin_prefetch((const char *)slot + 3 * sizeof *slot, 1);
+        /* GCC takes a function that only prefetches for one with no effect, and drops its calls. */
+        __asm__ volatile("");
     }
 }
 
