@@ -51,6 +51,11 @@ build() {
     if [[ -t 1 ]]; then "${command[@]}"; else quietly "${command[@]}"; fi
 }
 
+# Lets `luajit` find this checkout's modules, and them the programs in build/.
+use_checkout() {
+    export KVROUTE_BUILD=$PWD/build LUA_PATH="./?.lua;./lua/?.lua;./lua/?/init.lua;${LUA_PATH:-;}"
+}
+
 # Puts the given PyPI packages in a virtual environment, whose programs are in $python_bin.
 python_bin=$tool_cache/python/bin
 need_python() {
