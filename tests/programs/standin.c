@@ -131,6 +131,8 @@ static void put_rank(kvr_buf *out, const kvr_standin_rank *rank) {
     }
     kvr_json_open(out, '{');
     kvr_json_put_u64(kvr_json_key(out, "running"), rank->requests);
+    kvr_json_put_u64(kvr_json_key(out, "gpu_blocks"), kvr_cache_blocks(rank->cache, KVR_TIER_GPU));
+    kvr_json_put_u64(kvr_json_key(out, "cpu_blocks"), kvr_cache_blocks(rank->cache, KVR_TIER_CPU));
     kvr_json_put_i64(kvr_json_key(out, "last_seq"), (int64_t)status.next_seq - 1);
     kvr_json_put_u64(kvr_json_key(out, "subscribers"), status.subscribers);
     kvr_json_put_string(kvr_json_key(out, "events"), status.endpoint);

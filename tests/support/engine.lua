@@ -7,6 +7,7 @@
 
 local http = require("tests.support.http")
 local process = require("tests.support.process")
+local socket = require("socket")
 
 local Engine = {}
 Engine.__index = Engine
@@ -80,7 +81,8 @@ end
 
 --- Returns `requests`, `running`, `completed`, `aborted`, `tokenizations`, `prompt_tokens`,
 --- `cached_tokens`, `last_seq` (by rank from 1; -1 before any batch), and `last_request`, which has
---- `path`, `body` and `headers` with names in lower case.
+--- `path`, `body` and `headers` with names in lower case. Each of `ranks` has the
+--- `gpu_blocks` and `cpu_blocks` that it holds.
 function Engine:stats()
   local stats = merge(control(self, "/stats"), { running = 0, last_seq = {} })
   for i, rank in ipairs(stats.ranks) do
@@ -121,12 +123,30 @@ function Engine:thaw()
   self.process:signal("CONT")
 end
 
+--- Keeps the kernel from giving a dead engine's ports to anyone who asks for a free one. A socket
+--- that is bound and does not listen refuses connections, and lets the next engine bind beside it.
+local function reserve_ports(self)
+  self.reserved = self.reserved or {}
+  local settings = self.settings
+  for _, ports in ipairs({ { self.port }, settings.event_ports, settings.replay_ports }) do
+    for _, port in ipairs(ports) do
+      if port ~= 0 and not self.reserved[port] then
+        local tcp = socket.tcp4()
+        tcp:setoption("reuseaddr", true)
+        self.reserved[port] = tcp:bind(self.host, port) and tcp
+      end
+    end
+  end
+end
+
 function Engine:kill()
   self.process:kill()
+  reserve_ports(self)
 end
 
 function Engine:stop()
   self.process:stop()
+  reserve_ports(self)
 end
 
 --- Kills it if it runs, and starts it on the same ports with an empty cache.
