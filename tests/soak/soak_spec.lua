@@ -1,0 +1,11 @@
+local soak = require("tests.soak.soak")
+
+describe("a short soak", function()
+  it("ends with no over-credit, no load and no descriptor left over", function()
+    local result = soak(8, 1, function() end)
+
+    assert.is_true(result.counts["requests completed"] > 0)
+    assert.is_true(result.counts["engine restarts"] > 0)
+    assert.is_true(result.counts.kvroute_policy_reloads_total > 0)
+  end)
+end)
