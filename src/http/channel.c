@@ -9,6 +9,7 @@
 #include "base/timer.h"
 
 enum { KEEPALIVE_IDLE_S = 30, KEEPALIVE_GAP_S = 10, KEEPALIVE_PROBES = 3 };
+enum { MAX_UNSENT_BYTES = 128 << 10 };
 
 bool kvr_channel_open(kvr_channel *channel, struct event_base *base, int fd,
                       event_callback_fn on_readable, event_callback_fn on_writable, void *context) {
@@ -107,4 +108,8 @@ void kvr_socket_tune(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_S);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_GAP_S);
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
+}
+
+void kvr_socket_limit_unsent(int fd) {
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES);
 }

@@ -44,4 +44,8 @@ ssize_t kvr_channel_read(kvr_channel *channel, char *room, size_t size);
  * listener's connections inherit both. */
 void kvr_socket_tune(int fd);
 
+/* Keeps the kernel from queueing megabytes for a slow reader, which would also make one that reads
+ * steadily look stuck. A listener's connections inherit it. */
+void kvr_socket_limit_unsent(int fd);
+
 #endif

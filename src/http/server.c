@@ -136,6 +136,7 @@ static int listen_at(const struct addrinfo *place, uint16_t *port) {
     }
     evutil_make_listen_socket_reuseable(fd);
     kvr_socket_tune(fd);
+    kvr_socket_limit_unsent(fd);
     struct sockaddr_in6 bound = {0}; /* its port is where a sockaddr_in has it */
     socklen_t size = sizeof bound;
     if (bind(fd, place->ai_addr, place->ai_addrlen) != 0 || listen(fd, BACKLOG) != 0 ||

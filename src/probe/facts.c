@@ -55,6 +55,16 @@ const char *kvr_facts_model(const kvr_facts *facts) {
     return NULL;
 }
 
+uint32_t kvr_facts_header_rank(const kvr_facts *facts, uint32_t dp_rank) {
+    uint32_t first = dp_rank;
+    bool is_listed = false;
+    for (size_t i = 0; i < facts->ranks.count; i++) {
+        first = KVR_MIN(first, facts->ranks.items[i].dp_rank);
+        is_listed |= facts->ranks.items[i].dp_rank == dp_rank;
+    }
+    return facts->kind == KVR_ENGINE_VLLM && is_listed ? dp_rank - first : dp_rank;
+}
+
 kvr_engine_rank *kvr_facts_rank(kvr_facts *facts, uint32_t dp_rank) {
     for (size_t i = 0; i < facts->ranks.count; i++) {
         if (facts->ranks.items[i].dp_rank == dp_rank) {

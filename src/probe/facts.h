@@ -40,6 +40,10 @@ bool kvr_facts_equal(const kvr_facts *a, const kvr_facts *b);
 /* The first name that is no adapter's, or NULL. Later ones are aliases, or other models. */
 const char *kvr_facts_model(const kvr_facts *facts);
 
+/* How X-data-parallel-rank names a rank. vLLM counts from the first rank behind this URL, which
+ * under external or hybrid load balancing is not the one that its events and metrics call 0. */
+uint32_t kvr_facts_header_rank(const kvr_facts *facts, uint32_t dp_rank);
+
 /* Each adds what one reply says: /v1/models, vLLM's /kv_event_sources, SGLang's /server_info.
  * A failure can leave part of it added. `host` is the engine's. */
 kvr_status kvr_facts_read_models(kvr_facts *facts, kvr_text json, kvr_error *error);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "probe/facts.h"
+#include "json/reader.h"
 
 typedef enum { RUNNING, WAITING, KV_USAGE, CAPACITY, CACHE_CONFIG, SLEEP_STATE, STARTED } figure;
 
@@ -152,15 +153,73 @@ static void read_line(kvr_engine_load *load, const char *line, size_t size) {
     }
 }
 
-void kvr_engine_load_read(kvr_engine_load *load, kvr_text metrics) {
+static void forget(kvr_engine_load *load) {
     load->ranks.count = 0;
     load->started_s = NAN;
     load->asleep = false;
+}
+
+void kvr_engine_load_read(kvr_engine_load *load, kvr_text metrics) {
+    forget(load);
     for (size_t at = 0; at < metrics.size;) {
         const char *line = metrics.data + at;
         const char *newline = memchr(line, '\n', metrics.size - at);
         size_t size = newline ? (size_t)(newline - line) : metrics.size - at;
         read_line(load, line, size);
         at += size + 1;
+    }
+}
+
+/* ---- /v1/loads ---- */
+
+static double read_number(kvr_json *json) {
+    kvr_text number = kvr_json_skip(json);
+    return number.size > 0 ? read_value(number.data, number.data + number.size) : NAN;
+}
+
+static void read_rank(kvr_engine_load *load, kvr_json *json) {
+    static const char *const names[] = {[RUNNING] = "num_running_reqs",
+                                        [WAITING] = "num_waiting_reqs",
+                                        [KV_USAGE] = "token_usage",
+                                        [CAPACITY] = "max_total_num_tokens"};
+    double values[KVR_COUNT(names)] = {NAN, NAN, NAN, NAN};
+    labels found = {0};
+    kvr_json_object(json);
+    for (kvr_text name; kvr_json_member(json, &name);) {
+        figure kind = 0;
+        while (kind < KVR_COUNT(names) && !kvr_text_is(name, names[kind])) {
+            kind++;
+        }
+        if (kind < KVR_COUNT(names)) {
+            values[kind] = read_number(json);
+        } else if (kvr_text_is(name, "dp_rank")) {
+            kvr_text_to_u64(kvr_json_skip(json), &found.rank);
+        } else {
+            kvr_json_skip(json);
+        }
+    }
+    kvr_rank_load *rank = json->status == KVR_OK ? rank_load(load, found.rank) : NULL;
+    for (figure kind = 0; rank && kind < KVR_COUNT(names); kind++) {
+        if (!isnan(values[kind])) {
+            note_figure(rank, kind, &found, values[kind]);
+        }
+    }
+}
+
+void kvr_engine_load_read_json(kvr_engine_load *load, kvr_text reply) {
+    forget(load);
+    kvr_json json;
+    kvr_json_start(&json, reply);
+    kvr_json_object(&json);
+    for (kvr_text name; kvr_json_member(&json, &name);) {
+        if (kvr_text_is(name, "process_start_time")) {
+            load->started_s = read_number(&json);
+        } else if (kvr_text_is(name, "loads") && kvr_json_array(&json)) {
+            while (kvr_json_element(&json)) {
+                read_rank(load, &json);
+            }
+        } else {
+            kvr_json_skip(&json);
+        }
     }
 }

@@ -1,4 +1,4 @@
-/* load.h: an engine's load, read from its Prometheus text. */
+/* load.h: an engine's load, read from its Prometheus text or from SGLang's /v1/loads. */
 #ifndef KVR_PROBE_LOAD_H
 #define KVR_PROBE_LOAD_H
 
@@ -23,5 +23,8 @@ typedef struct {
 
 /* Replaces the content of `load`. Lines that it cannot read are skipped. */
 void kvr_engine_load_read(kvr_engine_load *load, kvr_text metrics);
+
+/* Likewise for /v1/loads. It keeps what comes before a mistake. */
+void kvr_engine_load_read_json(kvr_engine_load *load, kvr_text reply);
 
 #endif

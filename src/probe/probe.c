@@ -11,6 +11,7 @@
 #include "base/timer.h"
 #include "probe/advice.h"
 #include "probe/survey.h"
+#include "probe/tokens.h"
 
 enum {
     MAX_KEY_BYTES = 16 << 10,
@@ -18,6 +19,9 @@ enum {
     ANSWER_S = 5,
     MISSES_BEFORE_DOWN = 2, /* a busy engine is slow now and then */
     HEALTH_S = 1,
+    /* SGLang's check generates a token, and allows that 20 s. */
+    SGLANG_HEALTH_S = 5,
+    SGLANG_ANSWER_S = 12,
     LOAD_S = 1,
     NO_LOAD_S = 30, /* between tries, if it has no figures */
     SURVEY_S = 10
@@ -42,8 +46,11 @@ struct kvr_probe {
     unsigned misses;
     bool surveyed; /* the facts are those of the process that now serves the URL */
     bool vanished;
-    bool polling; /* for its load */
-    double surveyed_s;
+    bool polling;      /* for its load */
+    bool lacks_loads;  /* it has no /v1/loads */
+    double asked_s;    /* when the latest survey began */
+    double listed_s;   /* when the last one to end had begun */
+    double surveyed_s; /* and when that ended */
     double survey_period_s;
     uint64_t announced;
     uint64_t random;
@@ -54,6 +61,10 @@ struct kvr_probe {
 /* The jitter keeps a fleet's probes from all firing in one turn of the loop. */
 static void schedule(kvr_probe *probe, struct event *timer, double delay_s) {
     kvr_timer_set(timer, delay_s * (0.9 + 0.2 * kvr_random_unit(&probe->random)));
+}
+
+static bool is_sglang(const kvr_probe *probe) {
+    return probe->facts.kind == KVR_ENGINE_SGLANG;
 }
 
 static void check_now(kvr_probe *probe) {
@@ -110,7 +121,7 @@ static void set_up(kvr_probe *probe) {
 }
 
 static void set_unreachable(kvr_probe *probe, const char *why) {
-    probe->surveyed = false;
+    probe->surveyed = probe->lacks_loads = false;
     probe->vanished = probe->facts.ranks.count > 0;
     probe->load.asleep = false;
     probe->load.started_s = NAN;
@@ -118,7 +129,8 @@ static void set_unreachable(kvr_probe *probe, const char *why) {
 }
 
 static void end_round(kvr_probe *probe) {
-    schedule(probe, probe->health_timer, probe->verdict == UP ? HEALTH_S : RETRY_S);
+    double period_s = is_sglang(probe) ? SGLANG_HEALTH_S : HEALTH_S;
+    schedule(probe, probe->health_timer, probe->verdict == UP ? period_s : RETRY_S);
 }
 
 /* ---- Facts -------------------------------------------------------------------------------- */
@@ -164,6 +176,7 @@ static void adopt_facts(kvr_probe *probe) {
 
 static void on_surveyed(void *context, bool ok) {
     kvr_probe *probe = context;
+    probe->listed_s = probe->asked_s;
     probe->surveyed_s = kvr_now_s();
     if (ok) {
         adopt_facts(probe);
@@ -182,6 +195,9 @@ static void on_surveyed(void *context, bool ok) {
 
 static void on_unhealthy(kvr_probe *probe, const kvr_http_response *response) {
     kvr_error why;
+    if (response->result == KVR_FETCH_UNREACHABLE || response->result == KVR_FETCH_OK) {
+        probe->misses = 0;
+    }
     if (response->result == KVR_FETCH_UNREACHABLE) {
         set_unreachable(probe, response->failure);
     } else if (response->result == KVR_FETCH_OK) {
@@ -202,7 +218,8 @@ static void on_health(void *context, const kvr_http_response *response) {
         return;
     }
     probe->misses = 0;
-    bool is_due = kvr_now_s() >= probe->surveyed_s + probe->survey_period_s;
+    probe->asked_s = kvr_now_s();
+    bool is_due = probe->asked_s >= probe->surveyed_s + probe->survey_period_s;
     if (!probe->surveyed || (probe->verdict != UP && !probe->load.asleep)) {
         kvr_survey_start(&probe->survey, NULL);
     } else if (is_due) {
@@ -213,10 +230,11 @@ static void on_health(void *context, const kvr_http_response *response) {
 }
 
 static kvr_http_fetch *get(kvr_probe *probe, const char *path, kvr_http_callback callback) {
+    double timeout_s = is_sglang(probe) ? SGLANG_ANSWER_S : ANSWER_S;
     return kvr_http_fetch_start(probe->client,
                                 &(kvr_http_fetch_options){.path = kvr_text_of(path),
                                                           .headers = kvr_probe_authorization(probe),
-                                                          .timeout_s = ANSWER_S,
+                                                          .timeout_s = timeout_s,
                                                           .max_body_bytes = MAX_REPLY_BYTES,
                                                           .callback = callback,
                                                           .context = probe});
@@ -231,9 +249,10 @@ static void on_health_due(int fd, short what, void *context) {
 
 /* ---- Load --------------------------------------------------------------------------------- */
 
-static void read_load(kvr_probe *probe, kvr_text metrics) {
+static void read_load(kvr_probe *probe, kvr_text reply,
+                      void (*read)(kvr_engine_load *load, kvr_text reply)) {
     double started_s = probe->load.started_s;
-    kvr_engine_load_read(&probe->load, metrics);
+    read(&probe->load, reply);
     if (fabs(probe->load.started_s - started_s) > 0) { /* false if either is unknown */
         probe->surveyed = false;
         probe->vanished = true;
@@ -251,7 +270,7 @@ static void on_metrics(void *context, const kvr_http_response *response) {
     kvr_probe *probe = context;
     probe->polling = false;
     if (response->status == HTTP_STATUS_OK) {
-        read_load(probe, response->body);
+        read_load(probe, response->body, kvr_engine_load_read);
     } else if (!response->failure) {
         probe->load.asleep = false;
     }
@@ -260,11 +279,24 @@ static void on_metrics(void *context, const kvr_http_response *response) {
     schedule(probe, probe->load_timer, has_none ? NO_LOAD_S : LOAD_S);
 }
 
+static void on_loads(void *context, const kvr_http_response *response) {
+    kvr_probe *probe = context;
+    probe->polling = false;
+    if (response->status == HTTP_STATUS_OK) {
+        read_load(probe, response->body, kvr_engine_load_read_json);
+    }
+    probe->lacks_loads = kvr_lacks_route(response->status);
+    schedule(probe, probe->load_timer, probe->lacks_loads ? 0 : LOAD_S);
+}
+
+/* SGLang has /metrics only with a flag. */
 static void on_load_due(int fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_probe *probe = context;
     if (!probe->polling && (probe->verdict == UP || probe->load.asleep)) {
-        probe->polling = get(probe, "/metrics", on_metrics);
+        probe->polling = is_sglang(probe) && !probe->lacks_loads
+                             ? get(probe, "/v1/loads", on_loads)
+                             : get(probe, "/metrics", on_metrics);
         schedule(probe, probe->load_timer, LOAD_S);
     }
 }
@@ -360,6 +392,17 @@ void kvr_probe_suspect(kvr_probe *probe, const kvr_http_response *failure) {
     }
 }
 
-void kvr_probe_refresh(kvr_probe *probe) {
-    probe->survey_period_s = KVR_MIN(probe->survey_period_s, HEALTH_S);
+bool kvr_probe_is_frozen(const kvr_probe *probe) {
+    return probe->verdict == DOWN && probe->misses >= MISSES_BEFORE_DOWN;
+}
+
+double kvr_probe_refresh(kvr_probe *probe, double since_s) {
+    if (probe->verdict == DOWN) {
+        return INFINITY;
+    }
+    if (probe->listed_s < since_s && kvr_now_s() >= probe->surveyed_s + RETRY_S) {
+        probe->survey_period_s = 0;
+        check_now(probe);
+    }
+    return probe->listed_s;
 }

@@ -48,7 +48,11 @@ kvr_text kvr_probe_authorization(const kvr_probe *probe);
  * returns. Either way its health is checked soon. */
 void kvr_probe_suspect(kvr_probe *probe, const kvr_http_response *failure);
 
-/* Asks for its models again soon, as when a client names one that nobody lists. */
-void kvr_probe_refresh(kvr_probe *probe);
+/* Whether it is down because its health check gets no answer at all. */
+bool kvr_probe_is_frozen(const kvr_probe *probe);
+
+/* Returns the time as of which its models are known, or infinity while it is down. If that is
+ * before `since_s`, it asks for them again, at most a few times a second. */
+double kvr_probe_refresh(kvr_probe *probe, double since_s);
 
 #endif

@@ -56,10 +56,7 @@ static void learn(kvr_survey *survey, kvr_text body) {
 /* A tokenizer that is only slow or locked may still serve a client's request. */
 static bool may_give_tokens(const kvr_http_response *response) {
     if (response->status != HTTP_STATUS_OK) {
-        return response->status != HTTP_STATUS_FORBIDDEN &&
-               response->status != HTTP_STATUS_NOT_FOUND &&
-               response->status != HTTP_STATUS_METHOD_NOT_ALLOWED &&
-               response->status != HTTP_STATUS_NOT_IMPLEMENTED;
+        return !kvr_lacks_route(response->status);
     }
     kvr_tokens tokens = {0};
     bool found = kvr_tokens_read(&tokens, response->body);

@@ -1,5 +1,7 @@
 #include "probe/tokens.h"
 
+#include <http_parser.h>
+
 #include "base/bounds.h"
 #include "base/text.h"
 
@@ -17,4 +19,9 @@ bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply) {
         }
     }
     return false;
+}
+
+bool kvr_lacks_route(int status) {
+    return status == HTTP_STATUS_FORBIDDEN || status == HTTP_STATUS_NOT_FOUND ||
+           status == HTTP_STATUS_METHOD_NOT_ALLOWED || status == HTTP_STATUS_NOT_IMPLEMENTED;
 }

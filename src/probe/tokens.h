@@ -8,4 +8,7 @@
  * no tokens. */
 bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply);
 
+/* Whether a status says that the engine has no such route, or has it turned off. */
+bool kvr_lacks_route(int status);
+
 #endif

@@ -124,27 +124,60 @@ static const kvr_offer *best_named(const kvr_catalog *catalog, kvr_text name) {
     return best;
 }
 
+static kvr_engine_kind kind_of(const kvr_offer *offer) {
+    return kvr_probe_facts(kvr_offer_member(offer, 0)->instance->probe)->kind;
+}
+
+/* NULL if there are several. */
+static const kvr_offer *only_model(const kvr_catalog *catalog) {
+    bool is_alone = catalog->offers.count > 0 && !catalog->has_many_models;
+    return is_alone ? best_named(catalog, kvr_text_of(catalog->offers.items[0]->model)) : NULL;
+}
+
+/* Finds the base of SGLang's "base:adapter". A base's own name may have colons. */
+static const kvr_offer *base_of(const kvr_catalog *catalog, kvr_text model) {
+    kvr_text base = model;
+    const char *colon;
+    while (base.size > 0 && (colon = memrchr(base.data, ':', base.size))) {
+        base.size = (size_t)(colon - base.data);
+        const kvr_offer *offer = best_named(catalog, base);
+        if (offer && kind_of(offer) == KVR_ENGINE_SGLANG) {
+            return offer;
+        }
+    }
+    return NULL;
+}
+
+static kvr_text adapter_in(kvr_text model, const kvr_offer *base) {
+    size_t skip = kvr_text_starts(model, base->name) ? strlen(base->name) : 0;
+    const char *colon = model.size > 0 ? memchr(model.data + skip, ':', model.size - skip) : NULL;
+    return colon ? (kvr_text){colon + 1, (size_t)(model.data + model.size - colon - 1)}
+                 : (kvr_text){0};
+}
+
+/* Only vLLM insists on a name that it lists: SGLang and llama.cpp take any, and Ollama completes
+ * it. So where there is one model to go to, the others are left to judge for themselves. */
+static const kvr_offer *find_model(const kvr_catalog *catalog, kvr_text model) {
+    const kvr_offer *offer = best_named(catalog, model);
+    offer = offer ? offer : base_of(catalog, model);
+    if (offer) {
+        return offer;
+    }
+    offer = only_model(catalog);
+    return offer && (model.size == 0 || kind_of(offer) != KVR_ENGINE_VLLM) ? offer : NULL;
+}
+
 const kvr_offer *kvr_catalog_find(const kvr_catalog *catalog, kvr_text model, kvr_text lora_path,
                                   kvr_text *lora_name) {
-    if (model.size == 0 && catalog->offers.count > 0 && !catalog->has_many_models) {
-        model = kvr_text_of(catalog->offers.items[0]->model);
+    const kvr_offer *offer = find_model(catalog, model);
+    if (!offer || kind_of(offer) != KVR_ENGINE_SGLANG) {
+        *lora_name = offer && offer->is_adapter ? model : (kvr_text){0};
+        return offer;
     }
-    const kvr_offer *offer = best_named(catalog, model);
-    const char *colon = offer || model.size == 0 ? NULL : memchr(model.data, ':', model.size);
-    if (colon) {
-        lora_path = (kvr_text){colon + 1, (size_t)(model.data + model.size - colon - 1)};
-        offer = best_named(catalog, (kvr_text){model.data, (size_t)(colon - model.data)});
-    }
-    bool is_sglang =
-        offer && lora_path.size > 0 &&
-        kvr_probe_facts(kvr_offer_member(offer, 0)->instance->probe)->kind == KVR_ENGINE_SGLANG;
-    if (is_sglang) {
-        const kvr_offer *holders = best_named(catalog, lora_path);
-        *lora_name = lora_path;
-        return holders ? holders : offer;
-    }
-    *lora_name = offer && offer->is_adapter ? model : (kvr_text){0};
-    return colon ? NULL : offer;
+    kvr_text adapter = adapter_in(model, offer);
+    *lora_name = adapter.size > 0 ? adapter : lora_path;
+    const kvr_offer *holders = best_named(catalog, *lora_name);
+    return holders && strcmp(holders->model, offer->model) == 0 ? holders : offer;
 }
 
 static void write_entry(const kvr_offer *offer, kvr_buf *out) {

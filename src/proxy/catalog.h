@@ -33,7 +33,8 @@ bool kvr_catalog_update(kvr_catalog *catalog);
 void kvr_catalog_free(kvr_catalog *catalog);
 
 /* Finds a model or an adapter, named in vLLM's way or SGLang's, and sets `lora_name` to the
- * adapter or to an absent text. An absent `model` is the only one, if there is only one. */
+ * adapter or to an absent text. If the fleet has only one model, that also stands for an absent
+ * `model`, and for an unknown one unless the engine is vLLM. */
 const kvr_offer *kvr_catalog_find(const kvr_catalog *catalog, kvr_text model, kvr_text lora_path,
                                   kvr_text *lora_name);
 

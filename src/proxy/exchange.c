@@ -79,6 +79,7 @@ void kvr_attempt_end(kvr_exchange *exchange, kvr_try outcome) {
 void kvr_exchange_free(kvr_exchange *exchange) {
     kvr_list_remove(&exchange->proxy->exchanges, &exchange->link);
     exchange->proxy->exchange_count--;
+    kvr_await_end(exchange);
     kvr_order_free(&exchange->order);
     kvr_buf_free(&exchange->trace_line);
     free(exchange);

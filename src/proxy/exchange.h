@@ -2,8 +2,9 @@
  *
  *   proxy.c ─▶ exchange.c ─▶ tokenize.c ─▶ place.c ─▶ forward.c ─▶ exchange.c
  *   the route   the body      its tokens    a worker   the reply     the end
- *                                              ▲           │
- *                                              └───────────┘ another try, until output begins
+ *                               │ ▲            ▲           │
+ *              an unknown model ▼ │            └───────────┘ another try, until output begins
+ *                             await.c
  *
  * Each step hands the exchange on, and the next may free it before returning. */
 #ifndef KVR_PROXY_EXCHANGE_H
@@ -58,9 +59,10 @@ struct kvr_proxy {
     kvr_memo responses; /* the kvr_home of each response id */
     kvr_trace *trace;
     kvr_list exchanges;
+    kvr_list waiting; /* those of them whose model no engine has listed */
+    struct event *await_timer;
     uint64_t seed;
     size_t tokenizer_turn;
-    bool wants_models;             /* a client named one that no engine listed */
     KVR_ARRAY(kvr_worker *) among; /* scratch */
     kvr_buf lines;                 /* scratch, for headers */
 
@@ -115,6 +117,9 @@ typedef struct {
     const kvr_http_request *request;
     kvr_order order;
 
+    kvr_link of_waiting;
+    bool is_waiting;
+    bool has_waited;
     kvr_blindness blindness;
     uint64_t digest; /* under which its tokens are remembered */
     unsigned failed_tokenizations;
@@ -147,6 +152,17 @@ void kvr_proxy_refuse(kvr_proxy *proxy, kvr_http_call *call, kvr_fault fault, kv
 /* Appends the headers that name the decision. */
 void kvr_exchange_put_ids(const kvr_exchange *exchange, uint64_t decision_id, kvr_buf *lines);
 
+/* ---- await.c ---- */
+
+/* Has the engines list their models again, and goes on to kvr_tokenize. */
+void kvr_await(kvr_exchange *exchange);
+
+/* Does nothing unless it is waiting. */
+void kvr_await_end(kvr_exchange *exchange);
+
+/* The callback of `await_timer`. */
+void kvr_await_poll(int fd, short what, void *context);
+
 /* ---- tokenize.c ---- */
 
 /* Gets the tokens if that is possible and worth it, and goes on to kvr_place. */
@@ -157,7 +173,8 @@ const char *kvr_blindness_name(kvr_blindness blindness);
 
 /* ---- place.c ---- */
 
-/* The workers that serve the request. If there is none it fails the exchange, and returns NULL. */
+/* The workers that serve the request. If there is none it returns NULL, having failed the exchange
+ * or handed it to kvr_await. */
 const kvr_offer *kvr_place_offer(kvr_exchange *exchange, kvr_text *lora_name);
 
 /* The worker that holds the response that the request needs, or NULL if that is unknown. */
@@ -176,7 +193,7 @@ void kvr_forward(kvr_exchange *exchange, const kvr_member *member);
 /* The client has caught up. */
 void kvr_forward_resume(kvr_exchange *exchange);
 
-/* Gives up on an engine that has been found down, and is silent. */
+/* Gives up on an engine that has been found down, and sends nothing. */
 void kvr_forward_check(kvr_exchange *exchange, double now_s);
 
 #endif

@@ -45,6 +45,16 @@ static void fail_with(kvr_exchange *exchange, kvr_fetch_result result, const cha
     on_failure(exchange, &(kvr_http_response){.result = result, .failure = failure, .last = true});
 }
 
+/* An engine that is down but not frozen may be finishing its requests before it exits. */
+static bool is_hopeless(kvr_exchange *exchange, bool is_overdue) {
+    const kvr_attempt *attempt = &exchange->attempt;
+    bool is_frozen = kvr_probe_is_frozen(attempt->backend->instance->probe);
+    if (attempt->has_begun || (is_frozen && is_overdue)) {
+        return is_overdue;
+    }
+    return (is_frozen || is_overdue) && kvr_place_has_another(exchange);
+}
+
 void kvr_forward_check(kvr_exchange *exchange, double now_s) {
     kvr_attempt *attempt = &exchange->attempt;
     const kvr_instance *instance = attempt->backend ? attempt->backend->instance : NULL;
@@ -53,9 +63,8 @@ void kvr_forward_check(kvr_exchange *exchange, double now_s) {
         attempt->down_since_s = 0;
     } else if (attempt->down_since_s == 0) {
         attempt->down_since_s = now_s;
-    } else if (now_s > attempt->down_since_s + DOWN_PATIENCE_S ||
-               (!attempt->has_begun && kvr_place_has_another(exchange))) {
-        fail_with(exchange, KVR_FETCH_TIMED_OUT, "it is down, and silent");
+    } else if (is_hopeless(exchange, now_s > attempt->down_since_s + DOWN_PATIENCE_S)) {
+        fail_with(exchange, KVR_FETCH_TIMED_OUT, "it is down, and sends nothing");
     }
 }
 
@@ -111,16 +120,22 @@ static void keep_head(kvr_exchange *exchange, const kvr_http_response *response)
     kvr_exchange_put_ids(exchange, attempt->decision_id, head);
     kvr_http_put_header(head, "x-kvroute-worker", kvr_text_of(attempt->backend->name));
     kvr_http_put_number(head, "x-kvroute-dp-rank", attempt->home.dp_rank);
+    if (attempt->status == HTTP_STATUS_UNAUTHORIZED || attempt->status == HTTP_STATUS_FORBIDDEN) {
+        return; /* a client with no key must not learn what others have asked */
+    }
     kvr_http_put_number(head, "x-kvroute-cached-tokens",
                         (uint64_t)(expected->predicted_tokens - expected->guessed_tokens));
     kvr_http_put_number(head, "x-kvroute-guessed-tokens", (uint64_t)expected->guessed_tokens);
 }
 
 static kvr_try outcome_of(const kvr_attempt *attempt) {
-    if (attempt->has_failed || attempt->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR) {
+    bool has_error = attempt->usage.has_error;
+    if (attempt->has_failed || attempt->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR ||
+        (has_error && attempt->is_eased)) {
         return KVR_TRY_ENGINE_ERROR;
     }
-    return attempt->status >= HTTP_STATUS_BAD_REQUEST ? KVR_TRY_CLIENT_ERROR : KVR_TRY_OK;
+    return has_error || attempt->status >= HTTP_STATUS_BAD_REQUEST ? KVR_TRY_CLIENT_ERROR
+                                                                   : KVR_TRY_OK;
 }
 
 static void ease(kvr_exchange *exchange) {
@@ -152,7 +167,8 @@ static void watch(kvr_exchange *exchange, kvr_text piece) {
         kvr_memo_put(&exchange->proxy->responses, attempt->usage.id_digest, &attempt->home,
                      sizeof attempt->home);
     }
-    if (!attempt->is_eased && (attempt->usage.has_output || !attempt->is_stream)) {
+    if (!attempt->is_eased && !attempt->usage.has_error &&
+        (attempt->usage.has_output || !attempt->is_stream)) {
         ease(exchange);
     }
 }
@@ -242,7 +258,9 @@ void kvr_forward(kvr_exchange *exchange, const kvr_member *member) {
     kvr_http_forward_headers(&proxy->lines, request->headers,
                              (const char *const[]){RANK_HEADER, NULL});
     if (knows_rank(member)) {
-        kvr_http_put_number(&proxy->lines, RANK_HEADER, member->dp_rank);
+        const kvr_facts *facts = kvr_probe_facts(member->instance->probe);
+        kvr_http_put_number(&proxy->lines, RANK_HEADER,
+                            kvr_facts_header_rank(facts, member->dp_rank));
     }
     kvr_text target = request->path;
     target.size += request->query.data ? request->query.size + 1 : 0;

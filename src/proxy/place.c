@@ -40,7 +40,6 @@ static void fail_for_model(kvr_exchange *exchange) {
     kvr_proxy *proxy = exchange->proxy;
     kvr_text model = exchange->order.model;
     model.size = KVR_MIN(model.size, (size_t)SHOWN_NAME_BYTES);
-    proxy->wants_models |= model.size > 0; /* it may be an adapter that was just loaded */
     if (proxy->catalog.offers.count == 0) {
         kvr_exchange_fail(exchange, KVR_FAULT_NO_WORKER,
                           "no engine is ready; GET /workers on the control port says why");
@@ -60,7 +59,9 @@ const kvr_offer *kvr_place_offer(kvr_exchange *exchange, kvr_text *lora_name) {
         return NULL;
     }
     const kvr_offer *offer = find_offer(exchange, lora_name);
-    if (!offer) {
+    if (!offer && !exchange->has_waited) {
+        kvr_await(exchange);
+    } else if (!offer) {
         fail_for_model(exchange);
     }
     return offer;

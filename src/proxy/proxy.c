@@ -7,7 +7,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/timer.h"
-#include "probe/probe.h"
 #include "proxy/exchange.h"
 
 enum { TOKEN_MEMORY_BYTES = 16 << 20, RESPONSE_MEMORY_BYTES = 32 << 20 };
@@ -103,13 +102,6 @@ static void on_upkeep(int fd, short what, void *context) {
         next = link->next;
         kvr_forward_check(KVR_OWNER(link, kvr_exchange, link), now_s);
     }
-    for (size_t i = 0; proxy->wants_models && i < kvr_fleet_count(proxy->options.fleet); i++) {
-        const kvr_instance *instance = kvr_fleet_at(proxy->options.fleet, i);
-        if (kvr_catalog_covers(&proxy->catalog, instance)) {
-            kvr_probe_refresh(instance->probe);
-        }
-    }
-    proxy->wants_models = false;
     if (proxy->trace) {
         kvr_trace_flush(proxy->trace);
     }
@@ -132,7 +124,8 @@ static bool set_up(kvr_proxy *proxy, kvr_error *error) {
     proxy->routing_group = strdup(options->routing_group ? options->routing_group : "default");
     proxy->catalog = (kvr_catalog){.fleet = options->fleet, .routing_group = proxy->routing_group};
     proxy->upkeep = evtimer_new(options->base, on_upkeep, proxy);
-    if (!proxy->routing_group || !proxy->upkeep) {
+    proxy->await_timer = evtimer_new(options->base, kvr_await_poll, proxy);
+    if (!proxy->routing_group || !proxy->upkeep || !proxy->await_timer) {
         return false;
     }
     kvr_timer_set(proxy->upkeep, UPKEEP_S);
@@ -178,6 +171,7 @@ void kvr_proxy_free(kvr_proxy *proxy) {
         kvr_backend_detach(kvr_fleet_at(fleet, i));
     }
     kvr_event_free(proxy->upkeep);
+    kvr_event_free(proxy->await_timer);
     kvr_trace_close(proxy->trace);
     kvr_catalog_free(&proxy->catalog);
     kvr_memo_free(&proxy->tokens);

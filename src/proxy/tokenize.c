@@ -10,6 +10,7 @@
 
 enum {
     MAX_AT_ONCE = 64, /* on one engine; its tokenizer shares a process with its API */
+    LATE_COST = 8,    /* one that was late last time counts as busy with this many more */
     LATE_BEFORE_REST = 3,
     REST_S = 5,
     NO_RENDER_S = 60,
@@ -87,7 +88,7 @@ static bool weigh(const kvr_exchange *exchange, kvr_instance *instance, double n
         best->obstacle = KVR_BLIND_TOKENIZER_BUSY;
         return false;
     }
-    unsigned cost = backend->tokenizing;
+    unsigned cost = backend->tokenizing + (backend->late_tokenizations > 0 ? LATE_COST : 0);
     if (!best->instance || cost < best->cost) {
         *best = (tokenizer){instance, renders ? KVR_FROM_RENDER : KVR_FROM_TOKENIZE, cost, 0};
     }
@@ -124,11 +125,11 @@ static bool note_failure(kvr_exchange *exchange, const kvr_http_response *respon
         kvr_backend_suspect(attempt->backend, response);
         return true;
     }
-    bool has_no_route = response->status == HTTP_STATUS_FORBIDDEN ||
-                        response->status == HTTP_STATUS_METHOD_NOT_ALLOWED ||
-                        response->status == HTTP_STATUS_NOT_IMPLEMENTED ||
-                        response->status == HTTP_STATUS_NOT_FOUND;
-    if (attempt->source == KVR_FROM_RENDER && has_no_route) {
+    /* A 404 that speaks of the model, such as an unloaded adapter, says nothing of the route. */
+    bool is_about_model = response->status == HTTP_STATUS_NOT_FOUND &&
+                          memmem(response->body.data, response->body.size, "model", 5);
+    if (attempt->source == KVR_FROM_RENDER && kvr_lacks_route(response->status) &&
+        !is_about_model) {
         attempt->backend->no_render_until_s[exchange->path->api] = kvr_now_s() + NO_RENDER_S;
         return true;
     }

@@ -8,6 +8,8 @@
 
 enum { MAX_GAP_BYTES = 8, MAX_DIGITS = 12 };
 
+static const char ERROR_EVENT[] = "data: {\"error\"";
+
 static const char *find(const char *at, const char *end, const char *mark) {
     return memmem(at, (size_t)(end - at), mark, strlen(mark));
 }
@@ -83,6 +85,7 @@ static void read_id(kvr_usage_scan *usage, const char *at, const char *end) {
 }
 
 static void read_marks(kvr_usage_scan *usage, const char *start, const char *end) {
+    usage->has_error = usage->has_error || find(start, end, ERROR_EVENT);
     if (usage->api == KVR_API_RESPONSES || usage->api == KVR_API_STORED) {
         read_id(usage, start, end);
         /* Its first events come before the prefill. */
@@ -121,22 +124,36 @@ void kvr_usage_start(kvr_usage_scan *usage, kvr_api api, bool wants_ending) {
 }
 
 /* Whatever is sought fits in the tail, so what a cut has split is whole in the seam. */
+static void scan_seam(kvr_usage_scan *usage, kvr_text piece) {
+    char seam[2 * KVR_USAGE_TAIL_BYTES];
+    size_t size = KVR_MIN(piece.size, sizeof usage->tail);
+    memcpy(seam, usage->tail, usage->tail_size);
+    memcpy(seam + usage->tail_size, piece.data, size);
+    scan(usage, seam, usage->tail_size + size);
+}
+
+static void keep_tail(kvr_usage_scan *usage, kvr_text piece) {
+    size_t added = KVR_MIN(piece.size, sizeof usage->tail);
+    size_t kept = KVR_MIN(usage->tail_size, sizeof usage->tail - added);
+    memmove(usage->tail, usage->tail + usage->tail_size - kept, kept);
+    memcpy(usage->tail + kept, piece.data + piece.size - added, added);
+    usage->tail_size = kept + added;
+}
+
 void kvr_usage_read(kvr_usage_scan *usage, kvr_text piece) {
     if (piece.size == 0) {
         return;
     }
-    char seam[2 * KVR_USAGE_TAIL_BYTES];
-    size_t start = KVR_MIN(piece.size, sizeof usage->tail);
-    memcpy(seam, usage->tail, usage->tail_size);
-    memcpy(seam + usage->tail_size, piece.data, start);
-    kvr_text last = {seam, usage->tail_size + start};
-    scan(usage, last.data, last.size);
-    if (piece.size > start) {
-        scan(usage, piece.data, piece.size);
-        last = piece;
+    if (usage->tail_size > 0) {
+        scan_seam(usage, piece);
     }
-    usage->tail_size = KVR_MIN(last.size, sizeof usage->tail);
-    memcpy(usage->tail, last.data + last.size - usage->tail_size, usage->tail_size);
+    scan(usage, piece.data, piece.size);
+    /* Streams are mostly cut between lines, and only an ending is sought across two. */
+    if (piece.data[piece.size - 1] == '\n' && !usage->wants_ending) {
+        usage->tail_size = 0;
+    } else {
+        keep_tail(usage, piece);
+    }
     usage->piece_count++;
 }
 
@@ -152,7 +169,7 @@ uint64_t kvr_response_id_digest(kvr_text id) {
 
 bool kvr_stream_opens_with_failure(kvr_text piece) {
     static const char key[] = "\"code\"";
-    if (!kvr_text_starts(piece, "data: {\"error\"")) {
+    if (!kvr_text_starts(piece, ERROR_EVENT)) {
         return false;
     }
     const char *end = piece.data + piece.size;

@@ -18,6 +18,7 @@ typedef struct {
     double created_tokens; /* /v1/messages leaves these and the cached ones out of the input */
     uint64_t piece_count;
     bool has_output; /* a stream has gone past its prefill */
+    bool has_error;  /* it has had an error event */
     bool wants_ending;
     bool has_ending;    /* if wanted: the event that ends a stream has come */
     uint64_t id_digest; /* of a response's id; 0 until that has come */
