@@ -163,6 +163,15 @@ bool kvr_json_member(kvr_json *json, kvr_text *name) {
     return true;
 }
 
+bool kvr_json_given_member(kvr_json *json, kvr_text *name) {
+    while (kvr_json_member(json, name)) {
+        if (!kvr_json_null(json)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool kvr_json_find(kvr_json *json, const char *name) {
     for (kvr_text found = {0}; kvr_json_member(json, &found); kvr_json_skip(json)) {
         if (kvr_text_is(found, name)) {

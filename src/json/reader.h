@@ -3,10 +3,7 @@
  *     kvr_json json;
  *     kvr_json_start(&json, body);
  *     kvr_json_object(&json);
- *     for (kvr_text name; kvr_json_member(&json, &name);) {
- *         if (kvr_json_null(&json)) {
- *             continue;
- *         }
+ *     for (kvr_text name; kvr_json_given_member(&json, &name);) {
  *         if (kvr_text_is(name, "model")) {
  *             model = kvr_json_text(&json, &model_storage);
  *         } else if (kvr_text_is(name, "token_ids")) {
@@ -83,6 +80,9 @@ bool kvr_json_object(kvr_json *json);
 
 /* `name` is decoded, and lasts until the next name is read. Repeated names are not refused. */
 bool kvr_json_member(kvr_json *json, kvr_text *name);
+
+/* As kvr_json_member, but passes over members that are null. */
+bool kvr_json_given_member(kvr_json *json, kvr_text *name);
 
 /* Skips the current object's members up to the next one with this name. False at the object's end.
  */

@@ -74,10 +74,8 @@ static kvr_status read_fields(reader *from, kvr_text text, fields *line, kvr_err
     kvr_json json;
     kvr_json_start(&json, text);
     kvr_json_object(&json);
-    for (kvr_text name; kvr_json_member(&json, &name);) {
-        if (!kvr_json_null(&json)) {
-            read_field(from, &json, name, line);
-        }
+    for (kvr_text name; kvr_json_given_member(&json, &name);) {
+        read_field(from, &json, name, line);
     }
     return kvr_json_finish(&json, error);
 }

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "support/json_oracle.h"
 #include "support/unit.h"
-#include "json/reader.h"
+#include "json/kernels.h"
 #include "json/writer.h"
 
 static kvr_json *cursor(const char *text) {
@@ -27,6 +27,15 @@ TEST(reads_members_and_skips_the_rest) {
     assert_true(kvr_json_find(json, "n") && kvr_json_null(json));
     assert_true(kvr_json_find(json, "t") && !kvr_json_null(json) && kvr_json_bool(json));
     assert_false(kvr_json_find(json, "a"));
+    assert_string_equal(message(json), "");
+}
+
+TEST(passes_over_null_members) {
+    kvr_json *json = cursor("{\"a\": null, \"b\": 0, \"c\": null}");
+    kvr_text name;
+    assert_true(kvr_json_object(json) && kvr_json_given_member(json, &name));
+    assert_true(kvr_text_is(name, "b") && kvr_json_u32(json) == 0);
+    assert_false(kvr_json_given_member(json, &name));
     assert_string_equal(message(json), "");
 }
 
@@ -183,6 +192,32 @@ TEST(kernels_agree_on_sound_and_damaged_arrays) {
     kvr_buf_free(&text);
 }
 
+/* A kernel that read nothing would agree with every other. */
+TEST(each_kernel_reads_a_plain_run_by_itself) {
+    enum { COUNT = 500, MOST_LEFT = 32 };
+    uint32_t tokens[COUNT + KVR_KERNEL_SPILL];
+    uint64_t hashes[COUNT + KVR_KERNEL_SPILL];
+    kvr_buf text = {0};
+    kvr_buf_printf(&text, "%*s", KVR_KERNEL_LOOK_BEHIND, "[");
+    for (uint32_t i = 0; i < COUNT; i++) {
+        kvr_buf_printf(&text, i % 3 ? "%u," : "%u, ", i * i * 37);
+    }
+    for (const kvr_json_kernel *const *kernel = kvr_json_kernels(); *kernel; kernel++) {
+        print_message("kernel: %s\n", (*kernel)->name);
+        const char *starts[] = {text.data + KVR_KERNEL_LOOK_BEHIND,
+                                text.data + KVR_KERNEL_LOOK_BEHIND};
+        assert_in_range((*kernel)->tokens(&starts[0], text.data + text.size, tokens, COUNT),
+                        COUNT - MOST_LEFT, COUNT);
+        assert_in_range((*kernel)->hashes(&starts[1], text.data + text.size, hashes, COUNT),
+                        COUNT - MOST_LEFT, COUNT);
+        for (uint32_t i = 0; i < COUNT - MOST_LEFT; i++) {
+            assert_int_equal(tokens[i], i * i * 37);
+            assert_int_equal(hashes[i], i * i * 37);
+        }
+    }
+    kvr_buf_free(&text);
+}
+
 TEST(agrees_with_jansson_on_damaged_and_cut_documents) {
     static const char document[] = "{\"model\": \"m\", \"n\\u0061me\": [true, false, null, "
                                    "-0.5e-3, 12, {}, []], \"text\": \"A line "
@@ -207,6 +242,7 @@ TEST(agrees_with_jansson_on_damaged_and_cut_documents) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reads_members_and_skips_the_rest),
+        cmocka_unit_test(passes_over_null_members),
         cmocka_unit_test(reads_integers_exactly_to_their_bounds),
         cmocka_unit_test(reads_hashes_signed_or_not),
         cmocka_unit_test(decodes_escapes_and_replaces_lone_surrogates),
@@ -214,6 +250,7 @@ int main(void) {
         cmocka_unit_test(limits_nesting),
         cmocka_unit_test(writes_commas_numbers_and_any_bytes),
         cmocka_unit_test(kernels_agree_on_sound_and_damaged_arrays),
+        cmocka_unit_test(each_kernel_reads_a_plain_run_by_itself),
         cmocka_unit_test(agrees_with_jansson_on_damaged_and_cut_documents),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
