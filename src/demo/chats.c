@@ -34,5 +34,9 @@ void kvr_chat_write(kvr_buf *out, const char *model, kvr_chat chat) {
         put_message(out, "user", kvr_hash_pair(kvr_hash_pair(document, chat.user), turn),
                     QUESTION_WORDS);
     }
-    kvr_buf_puts(out, "]}");
+    kvr_buf_puts(out, "]");
+    if (chat.streamed) {
+        kvr_buf_puts(out, ",\"stream\":true,\"stream_options\":{\"include_usage\":true}");
+    }
+    kvr_buf_puts(out, "}");
 }

@@ -3,11 +3,13 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/assets.h"
 #include "base/clock.h"
-#include "base/hash.h"
+#include "base/cut.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "demo/chats.h"
+#include "demo/crowd.h"
 #include "demo/screen.h"
 #include "demo/standin/ask.h"
 #include "json/writer.h"
@@ -115,12 +117,6 @@ static bool read_chat(tour *self, kvr_ask *ask, kvr_chat chat) {
         "the demo's own chats can be read");
 }
 
-static bool send_chat(tour *self, kvr_chat chat) {
-    kvr_chat_write(&self->body, KVR_STAGE_MODEL, chat);
-    return kvr_stage_call(&self->stage, &self->stage.proxy, "/v1/chat/completions",
-                          kvr_buf_text(&self->body));
-}
-
 /* Sends a chat through the proxy and shows how it went. Returns the engine that served it. */
 static int show_chat(tour *self, const char *name, kvr_chat chat) {
     kvr_stage *stage = &self->stage;
@@ -130,7 +126,9 @@ static int show_chat(tour *self, const char *name, kvr_chat chat) {
         settle(self, &ask);
     }
     kvr_ask_free(&ask);
-    kvr_stage_expect(stage, send_chat(self, chat) && reply->engine >= 0, "the proxy serves a chat");
+    kvr_chat_write(&self->body, KVR_STAGE_MODEL, chat);
+    bool served = kvr_stage_call(stage, &stage->proxy, KVR_CHAT_PATH, kvr_buf_text(&self->body));
+    kvr_stage_expect(stage, served && reply->engine >= 0, "the proxy serves a chat");
 
     kvr_text body = kvr_buf_text(&reply->body);
     double total = NUMBER(body, "usage", "prompt_tokens");
@@ -246,30 +244,62 @@ static void show_unknown_medium(tour *self) {
                       "the FS event was counted, and earned engine 3 no credit");
 }
 
-static void show_policy_edit(tour *self) {
-    static const char *const lines[] = {"return { score = function(worker)",
-                                        "  if worker.instance_id == 2 then return nil end",
-                                        "  return worker.credit_tokens", "end }"};
-    kvr_stage *stage = &self->stage;
-    kvr_screen_heading(stage, ++self->scene, "Policies are Lua, edited while the router runs");
-    kvr_screen_line(stage, "   This score.lua takes engine 2 out of the running:\n");
+/* Shows a score.lua whose last line returns `field`, and saves it. Returns when that was. */
+static double save_policy(kvr_stage *stage, const char *field) {
     kvr_buf source = {0};
-    for (size_t i = 0; i < KVR_COUNT(lines); i++) {
-        kvr_screen_line(stage, KVR_CYAN "     %s", lines[i]);
-        kvr_buf_printf(&source, "%s\n", lines[i]);
+    kvr_buf_printf(&source,
+                   "return { score = function(worker)\n"
+                   "  if worker.instance_id == 2 then return nil end\n"
+                   "  return worker.%s\n"
+                   "end }\n",
+                   field);
+    for (kvr_text rest = kvr_buf_text(&source); rest.size > 0;) {
+        kvr_text line = kvr_text_cut(&rest, '\n');
+        kvr_screen_line(stage, KVR_CYAN "     %.*s", (int)line.size, line.data);
     }
     kvr_stage_write_policy(stage, kvr_buf_string(&source));
     kvr_buf_free(&source);
+    return kvr_now_s();
+}
 
-    explanation view = explain(self, &self->contract.tokens);
-    for (double began_s = kvr_now_s();
-         view.chosen == ON_GPU && kvr_stage_retry(stage, began_s, "the router loads the edit");) {
+static void show_policy_edit(tour *self) {
+    kvr_stage *stage = &self->stage;
+    kvr_screen_heading(stage, ++self->scene, "Policies are Lua, edited while the router runs");
+    kvr_screen_line(stage, "   This score.lua takes engine 2 out of the running:\n");
+    double saved_s = save_policy(stage, "credit_tokens");
+    explanation view;
+    do {
         view = explain(self, &self->contract.tokens);
-    }
+    } while (view.chosen == ON_GPU && kvr_stage_retry(stage, saved_s, "the router loads the edit"));
+    kvr_screen_line(stage, "\n   %.0f ms after it was saved:", (kvr_now_s() - saved_s) * 1e3);
     show_standings(self, &view);
     kvr_screen_verify(stage, view.chosen == ON_HOST && is_true(self, &view, &self->contract),
                       "the next choice followed the edit, and the index lost nothing");
-    kvr_stage_write_policy(stage, NULL);
+}
+
+/* Appends why the router refused the latest edit. False if it has not. */
+static bool read_refusal(kvr_stage *stage, kvr_buf *out) {
+    kvr_stage_call(stage, &stage->control, "/policy", (kvr_text){0});
+    kvr_json json;
+    kvr_json_start(&json, kvr_buf_text(&stage->reply.body));
+    return kvr_json_object(&json) && kvr_json_find(&json, "reload_error") &&
+           kvr_json_append_text(&json, out);
+}
+
+static void show_mistake(tour *self) {
+    kvr_stage *stage = &self->stage;
+    kvr_screen_heading(stage, ++self->scene, "A mistake in a policy costs nothing");
+    kvr_screen_line(stage, "   The next edit has a typo:\n");
+    double saved_s = save_policy(stage, "credit_tokns");
+    kvr_buf refusal = {0};
+    while (!read_refusal(stage, &refusal) &&
+           kvr_stage_retry(stage, saved_s, "the router refuses a broken edit")) {
+    }
+    const char *place = strstr(kvr_buf_string(&refusal), "score.lua:3:");
+    kvr_screen_line(stage, KVR_YELLOW "\n   %s\n", place ? place : kvr_buf_string(&refusal));
+    kvr_screen_verify(stage, place && explain(self, &self->contract.tokens).chosen == ON_HOST,
+                      "the edit was refused with its line, and the policy before it runs on");
+    kvr_buf_free(&refusal);
 }
 
 static void introduce(kvr_stage *stage) {
@@ -286,6 +316,7 @@ static void introduce(kvr_stage *stage) {
 }
 
 static void invite(kvr_stage *stage) {
+    kvr_stage_write_policy(stage, kvr_asset_find("policies/score.lua").data);
     kvr_screen_line(stage, "\n" KVR_BOLD "It is yours now." KVR_PLAIN
                            " Send this twice, and watch x-kvroute-cached-tokens:\n");
     kvr_screen_line(stage,
@@ -295,32 +326,15 @@ static void invite(kvr_stage *stage) {
                              "in a rack far away, there lived three engines, and each of them knew "
                              "a different story by heart.\"}'\n",
                     stage->proxy.url);
-    kvr_screen_line(stage, "   Status page       " KVR_CYAN "%s/", stage->control.url);
-    kvr_screen_line(stage, "   Policy directory  " KVR_CYAN "%s", stage->policies);
+    kvr_screen_line(stage, "   Status page     " KVR_CYAN "%s/", stage->control.url);
+    kvr_screen_line(stage, "   Policy to edit  " KVR_CYAN "%s/score.lua", stage->policies);
     kvr_screen_line(stage, "\nSimulated users keep chatting, and the router's log follows. Ctrl-C "
                            "stops it all.");
 }
 
-/* Keeps the status page alive. A policy that the user is trying may refuse these, and that is no
- * failure. */
-static void keep_chatting(tour *self) {
-    enum { USERS = 12, DOCUMENTS = 40, TURNS = 5 };
-    kvr_chat chats[USERS] = {0};
-    uint64_t random = 0;
-    for (uint32_t serial = 1; kvr_stage_running(&self->stage); serial++) {
-        kvr_chat *chat = &chats[kvr_random(&random) % USERS];
-        if (chat->turn == 0 || chat->turn == TURNS) {
-            *chat = (kvr_chat){(uint32_t)(kvr_random(&random) % DOCUMENTS), serial, 0};
-        }
-        chat->turn++;
-        send_chat(self, *chat);
-        kvr_stage_wait(&self->stage, 0.2 * kvr_random_unit(&random));
-    }
-}
-
 kvr_status kvr_demo_run(bool keep, kvr_error *error) {
     static void (*const scenes[])(tour *) = {show_affinity, show_tiers, show_unknown_medium,
-                                             show_policy_edit};
+                                             show_policy_edit, show_mistake};
     tour self = {0};
     kvr_stage *stage = &self.stage;
     kvr_stage_open(stage);
@@ -333,7 +347,7 @@ kvr_status kvr_demo_run(bool keep, kvr_error *error) {
     if (keep) {
         invite(stage);
         stage->router.echo = kvr_stage_running(stage);
-        keep_chatting(&self);
+        kvr_crowd_run(stage);
     } else {
         kvr_screen_line(stage, "\nWith --keep it stays up: a curl to try, a status page, and a "
                                "policy to edit.");

@@ -1,15 +1,14 @@
 #include "demo/stage.h"
 
-#include <event2/event.h>
 #include <ftw.h>
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/timer.h"
 
 static const double PATIENCE_S = 20;
 
@@ -33,10 +32,9 @@ static void on_time(evutil_socket_t fd, short what, void *due) {
 
 void kvr_stage_wait(kvr_stage *stage, double seconds) {
     bool due = false;
-    struct timeval delay = kvr_timeval(seconds);
     struct event *timer = kvr_stage_running(stage) ? evtimer_new(stage->base, on_time, &due) : NULL;
     if (kvr_stage_expect(stage, timer != NULL, "there is memory for a timer") && timer) {
-        evtimer_add(timer, &delay);
+        kvr_timer_set(timer, seconds);
         while (!due && step(stage)) {
         }
         event_free(timer);
@@ -68,6 +66,18 @@ static void on_response(void *context, const kvr_http_response *response) {
     }
 }
 
+kvr_http_fetch *kvr_stage_send(const kvr_stage_port *port, const char *path, kvr_text body,
+                               kvr_http_callback callback, void *context) {
+    kvr_http_fetch_options options = {.method = body.data ? "POST" : "GET",
+                                      .path = kvr_text_of(path),
+                                      .headers = kvr_text_of("Content-Type: application/json\r\n"),
+                                      .body = body,
+                                      .timeout_s = PATIENCE_S,
+                                      .callback = callback,
+                                      .context = context};
+    return kvr_http_fetch_start(port->client, &options);
+}
+
 bool kvr_stage_call(kvr_stage *stage, const kvr_stage_port *port, const char *path, kvr_text body) {
     kvr_stage_reply *reply = &stage->reply;
     *reply = (kvr_stage_reply){.body = reply->body, .engine = -1, .predicted_tokens = NAN};
@@ -75,15 +85,8 @@ bool kvr_stage_call(kvr_stage *stage, const kvr_stage_port *port, const char *pa
     if (!kvr_stage_running(stage)) {
         return false;
     }
-    kvr_http_fetch_options options = {.method = body.data ? "POST" : "GET",
-                                      .path = kvr_text_of(path),
-                                      .headers = kvr_text_of("Content-Type: application/json\r\n"),
-                                      .body = body,
-                                      .timeout_s = PATIENCE_S,
-                                      .callback = on_response,
-                                      .context = stage};
     double began_s = kvr_now_s();
-    kvr_http_fetch *fetch = kvr_http_fetch_start(port->client, &options);
+    kvr_http_fetch *fetch = kvr_stage_send(port, path, body, on_response, stage);
     while (fetch && !reply->done && step(stage)) {
     }
     if (!reply->done) {
@@ -96,8 +99,8 @@ bool kvr_stage_call(kvr_stage *stage, const kvr_stage_port *port, const char *pa
 void kvr_stage_write_policy(kvr_stage *stage, const char *source) {
     kvr_buf path = {0};
     kvr_buf_printf(&path, "%s/score.lua", stage->policies);
-    FILE *file = source ? fopen(kvr_buf_string(&path), "we") : NULL;
-    bool written = file ? fputs(source, file) >= 0 : !source && remove(kvr_buf_string(&path)) == 0;
+    FILE *file = kvr_stage_running(stage) ? fopen(kvr_buf_string(&path), "we") : NULL;
+    bool written = file && fputs(source, file) >= 0;
     written &= !file || fclose(file) == 0;
     kvr_stage_expect(stage, written, "score.lua can be written");
     kvr_buf_free(&path);
@@ -224,8 +227,8 @@ void kvr_stage_close(kvr_stage *stage) {
         kvr_standin_free(stage->engines[i].standin);
     }
     kvr_sockets_free(stage->sockets);
-    for (size_t i = 0; i < KVR_COUNT(stage->signals) && stage->signals[i]; i++) {
-        event_free(stage->signals[i]);
+    for (size_t i = 0; i < KVR_COUNT(stage->signals); i++) {
+        kvr_event_free(stage->signals[i]);
     }
     if (stage->base) {
         event_base_free(stage->base);

@@ -69,10 +69,14 @@ void kvr_stage_wait(kvr_stage *stage, double seconds);
  * demo if the condition is long overdue. */
 bool kvr_stage_retry(kvr_stage *stage, double began_s, const char *claim);
 
-/* Sends a GET, or with a `body` a POST, and fills `stage->reply`. True if the status was 200. */
+/* Starts a GET, or with a `body` a POST, as kvr_http_fetch_start does. */
+kvr_http_fetch *kvr_stage_send(const kvr_stage_port *port, const char *path, kvr_text body,
+                               kvr_http_callback callback, void *context);
+
+/* Sends one, and waits for it to fill `stage->reply`. True if the status was 200. */
 bool kvr_stage_call(kvr_stage *stage, const kvr_stage_port *port, const char *path, kvr_text body);
 
-/* Replaces score.lua in the policy directory, or with NULL removes it. */
+/* Replaces score.lua in the policy directory. */
 void kvr_stage_write_policy(kvr_stage *stage, const char *source);
 
 #endif

@@ -20,11 +20,11 @@ describe("kvroute demo", function()
     process.wait_for(function() return not http.request(port, "GET", "/health") end, "it to close")
   end
 
-  it("shows its four scenes, exits with 0 and leaves nothing behind", function()
+  it("shows its five scenes, exits with 0 and leaves nothing behind", function()
     local demo = start()
 
     assert.equal(0, demo:wait(120), demo:log())
-    assert.equal(4, select(2, demo:stdout():gsub("✓", "")))
+    assert.equal(5, select(2, demo:stdout():gsub("✓", "")))
     assert.matches('reason="unknown_medium"} 1', demo:stdout(), 1, true)
     assert.not_matches("[%z\1-\9\27]", demo:stdout()) -- no colours in a pipe
     assert.equal("", demo:stderr())
@@ -46,6 +46,19 @@ describe("kvroute demo", function()
     demo:stop()
     assert.equal("", leftovers())
     wait_until_closed(port)
+  end)
+
+  it("keeps users chatting with --keep, under a policy that can be edited", function()
+    local demo = start("--keep")
+    local path = demo:wait_for_log("Policy to edit +([^\n]+)\n", 120)
+    local port = tonumber(demo:wait_for_log("Status page +http://127.0.0.1:(%d+)/"))
+    assert.equal(process.read_file("policies/score.lua"), process.read_file(path))
+
+    process.write_file(path, "return { pick = function() return nil, 'closed' end }")
+    process.wait_for(function()
+      return http.request(port, "GET", "/decisions?limit=1").json[1].refusal == "closed"
+    end, "a refused chat")
+    demo:stop()
   end)
 
   it("takes the router with it when it is killed", function()

@@ -1,12 +1,11 @@
 /* An inference request's life: admission, the wait for its prefill, then a token at each step. */
-#include <event2/event.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "base/timer.h"
 #include "demo/standin/answer.h"
 #include "demo/standin/state.h"
 #include "demo/standin/words.h"
@@ -21,11 +20,6 @@ typedef struct {
     const kvr_answer_shape *shape;
     struct event *timer;
 } job;
-
-static void schedule(job *self, double delay_s) {
-    struct timeval delay = kvr_timeval(delay_s);
-    evtimer_add(self->timer, &delay);
-}
 
 static uint32_t store(job *self) {
     kvr_prompt prompt = kvr_ask_prompt(&self->ask, self->rank->settings->model);
@@ -42,9 +36,7 @@ static void retire(job *self) {
 }
 
 static void free_job(job *self) {
-    if (self->timer) {
-        event_free(self->timer);
-    }
+    kvr_event_free(self->timer);
     kvr_ask_free(&self->ask);
     kvr_buf_free(&self->visit.out);
     free(self);
@@ -100,14 +92,14 @@ static void make_token(job *self) {
 
 static void on_writable(void *context) {
     job *self = context;
-    schedule(self, self->rank->settings->token_ms / 1e3);
+    kvr_timer_set(self->timer, self->rank->settings->token_ms / 1e3);
 }
 
 static void on_step(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     job *self = context;
     if (self->rank->settings->paused) {
-        schedule(self, PAUSE_CHECK_S);
+        kvr_timer_set(self->timer, PAUSE_CHECK_S);
         return;
     }
     kvr_buf_clear(&self->visit.out);
@@ -145,7 +137,8 @@ static void admit(job *self) {
                        &(kvr_http_reply){200, .content_type = "text/event-stream; charset=utf-8"});
     }
     double new_tokens = answer->prompt_tokens - answer->cached_tokens;
-    schedule(self, settings->prefill_ms / 1e3 + new_tokens * settings->prefill_us_per_token / 1e6);
+    kvr_timer_set(self->timer,
+                  settings->prefill_ms / 1e3 + new_tokens * settings->prefill_us_per_token / 1e6);
 }
 
 /* A request without `previous_response_id` continues an empty past. NULL if the id is unknown. */

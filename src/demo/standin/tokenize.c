@@ -1,8 +1,7 @@
 /* /tokenize and the /render routes, which answer after the tokenizer's delay. */
-#include <event2/event.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
+#include "base/timer.h"
 #include "demo/standin/state.h"
 #include "json/writer.h"
 
@@ -37,8 +36,7 @@ static void reply_after_delay(kvr_visit *visit) {
     engine->stats.tokenizations++;
     *late = (late_reply){*visit, timer};
     visit->out = (kvr_buf){0};
-    struct timeval delay = kvr_timeval(engine->settings->tokenize_ms / 1e3);
-    evtimer_add(timer, &delay);
+    kvr_timer_set(timer, engine->settings->tokenize_ms / 1e3);
     kvr_http_watch(visit->call, (kvr_http_watcher){.on_gone = forget, .context = late});
 }
 
