@@ -183,7 +183,7 @@ bool kvr_daemon_run(const kvr_config *config, const kvr_config_origin *origin,
     kvr_watchdog_arm();
     bool ok = start(&daemon, &error) == KVR_OK;
     if (ok) {
-        ok = event_base_dispatch(daemon.base) == 0;
+        ok = kvr_loop_run(&daemon);
     } else {
         kvr_log(KVR_LOG_ERROR, "%s", error.message);
     }

@@ -10,6 +10,8 @@
 
 static const double TICK_S = 0.1;
 
+enum { INSPECTED_PER_TICK = 100 };
+
 /* Scratch memory beyond this goes back each second, so that one huge request does not keep it. */
 enum { KEPT_SCRATCH_BYTES = 4 << 20 };
 
@@ -17,7 +19,12 @@ enum { KEPT_SCRATCH_BYTES = 4 << 20 };
 static void on_tick(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_daemon *daemon = context;
-    kvr_timer_set(daemon->ticker, kvr_router_tick(daemon->router, kvr_now_s()) ? 0 : TICK_S);
+    double now_s = kvr_now_s();
+    if (now_s - daemon->inspected_s >= TICK_S / 2) {
+        daemon->inspected_s = now_s;
+        kvr_fleet_inspect(daemon->fleet, INSPECTED_PER_TICK, now_s);
+    }
+    kvr_timer_set(daemon->ticker, kvr_router_tick(daemon->router, now_s) ? 0 : TICK_S);
 }
 
 static void trim_scratch(kvr_scratch *scratch, size_t kept_bytes) {
@@ -52,7 +59,6 @@ static void record_history(kvr_daemon *daemon) {
 static void on_second(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_daemon *daemon = context;
-    kvr_fleet_log_warnings(daemon->fleet, kvr_now_s());
     kvr_senders_sweep(daemon);
     if (daemon->proxy) {
         record_history(daemon);
@@ -121,6 +127,17 @@ kvr_status kvr_loop_start(kvr_daemon *daemon, kvr_error *error) {
               add_event(daemon, SIGTERM, signal, on_stop, -1) &&
               add_event(daemon, SIGINT, signal, on_stop, -1);
     return ok ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "out of memory or descriptors");
+}
+
+bool kvr_loop_run(kvr_daemon *daemon) {
+    kvr_stalls_start(&daemon->stalls);
+    while (event_base_loop(daemon->base, EVLOOP_ONCE) == 0) {
+        if (event_base_got_break(daemon->base)) {
+            return true;
+        }
+        kvr_stalls_end_turn(&daemon->stalls);
+    }
+    return false;
 }
 
 void kvr_loop_free(kvr_daemon *daemon) {

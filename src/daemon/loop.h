@@ -7,6 +7,9 @@
 /* Nothing runs before the loop does, so the other parts may start later. */
 kvr_status kvr_loop_start(kvr_daemon *daemon, kvr_error *error);
 
+/* Returns after SIGTERM or SIGINT; or false if libevent failed. */
+bool kvr_loop_run(kvr_daemon *daemon);
+
 /* Also frees the scratch memory. */
 void kvr_loop_free(kvr_daemon *daemon);
 

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/cut.h"
-#include "daemon/control.h"
+#include "daemon/listing.h"
 #include "fleet/metrics.h"
 
 static void counter(kvr_prom *prom, const char *name, const char *help, uint64_t value) {
@@ -199,29 +199,63 @@ static void write_process(kvr_prom *prom, const kvr_daemon *daemon, double now_s
     kvr_buf_free(&statm);
 }
 
-int kvr_serve_metrics(kvr_exchange *exchange) {
-    kvr_daemon *daemon = exchange->daemon;
-    kvr_prom prom = {.out = exchange->out};
+static void write_totals(kvr_prom *prom, kvr_daemon *daemon, double now_s) {
     kvr_router_stats stats;
     kvr_router_get_stats(daemon->router, &stats);
-    write_events(&prom, &stats);
-    write_streams(&prom, daemon, &stats);
-    write_index(&prom, &stats);
-    write_decisions(&prom, &stats);
+    write_events(prom, &stats);
+    write_streams(prom, daemon, &stats);
+    write_index(prom, &stats);
+    write_decisions(prom, &stats);
     if (daemon->config->shadow) {
-        write_shadow(&prom, &stats);
+        write_shadow(prom, &stats);
     }
-    write_policy(&prom, kvr_router_policy(daemon->router));
-    write_reloads(&prom, daemon);
-    kvr_fleet_write_metrics(daemon->fleet, exchange->now_s, &prom);
-    write_ports(&prom, daemon);
-    kvr_control_write_metrics(daemon, &prom);
-    write_process(&prom, daemon, exchange->now_s);
-    kvr_replica_write_metrics(daemon->replica, &prom);
-    kvr_discovery_write_metrics(daemon->discovery, &prom);
+    write_policy(prom, kvr_router_policy(daemon->router));
+    write_reloads(prom, daemon);
+    write_ports(prom, daemon);
+    kvr_control_write_metrics(daemon, prom);
+    write_process(prom, daemon, now_s);
+    kvr_stalls_write_metrics(&daemon->stalls, prom);
+    kvr_replica_write_metrics(daemon->replica, prom);
+    kvr_discovery_write_metrics(daemon->discovery, prom);
     if (daemon->proxy) {
-        kvr_proxy_write_metrics(daemon->proxy, &prom);
+        kvr_proxy_write_metrics(daemon->proxy, prom);
     }
+    kvr_fleet_write_metrics(daemon->fleet, prom);
+}
+
+/* NULL past the last. */
+static const kvr_instance_family *family_at(const kvr_daemon *daemon, size_t position) {
+    (void)daemon;
+    return position < kvr_fleet_families.count ? &kvr_fleet_families.items[position] : NULL;
+}
+
+typedef struct {
+    kvr_prom prom;
+    const kvr_instance_family *family;
+} samples;
+
+static void write_samples(void *context, const kvr_instance *instance) {
+    samples *of = context;
+    of->family->write(&of->prom, instance);
+}
+
+static bool write_slice(kvr_cursor *cursor, kvr_buf *out) {
+    for (const kvr_instance_family *family; (family = family_at(cursor->daemon, cursor->section));
+         cursor->section++) {
+        samples of = {{out, family->name}, family};
+        if (!cursor->begun) {
+            kvr_prom_family(&of.prom, family->name, family->type, family->help);
+        }
+        cursor->begun = kvr_cursor_walk(cursor, out, write_samples, &of);
+        if (cursor->begun) {
+            return true;
+        }
+    }
+    return false;
+}
+
+int kvr_serve_metrics(kvr_exchange *exchange) {
     exchange->content_type = "text/plain; version=0.0.4; charset=utf-8";
-    return 200;
+    write_totals(&(kvr_prom){.out = exchange->out}, exchange->daemon, exchange->now_s);
+    return kvr_serve_listing(exchange, (kvr_cursor){0}, write_slice);
 }

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/prom.h"
+#include "daemon/stalls.h"
 #include "daemon/watcher.h"
 #include "discovery/discovery.h"
 #include "proxy/proxy.h"
@@ -52,6 +53,8 @@ typedef struct {
     kvr_history history;
     KVR_ARRAY(struct event *) events; /* of its timers and signals */
     struct event *ticker;
+    double inspected_s;
+    kvr_stalls stalls;
 
     bool ready;
     bool stopping;

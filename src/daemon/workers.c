@@ -1,8 +1,9 @@
 /* GET /workers: Dynamo's listing, and all that is known of each rank. */
 #include <math.h>
 
+#include "base/clock.h"
 #include "base/text.h"
-#include "daemon/control.h"
+#include "daemon/listing.h"
 #include "fleet/warnings.h"
 #include "probe/probe.h"
 
@@ -171,8 +172,7 @@ static void write_engine(kvr_buf *out, const kvr_instance *instance) {
     kvr_json_close(out, ']');
 }
 
-static void write_instance(const kvr_exchange *exchange, const kvr_instance *instance) {
-    kvr_buf *out = exchange->out;
+static void write_instance(kvr_buf *out, const kvr_instance *instance) {
     kvr_worker_state state = instance->draining ? KVR_WORKER_DRAINING : KVR_WORKER_DOWN;
     for (size_t i = 0; i < instance->members.count; i++) {
         kvr_worker_state own = kvr_member_state(instance->members.items[i]);
@@ -188,7 +188,7 @@ static void write_instance(const kvr_exchange *exchange, const kvr_instance *ins
     put_name(out, "model_name", instance->model);
     put_name(out, "routing_group", instance->routing_group);
     write_engine(out, instance);
-    write_ranks(out, instance, exchange->now_s);
+    write_ranks(out, instance, kvr_now_s());
     kvr_json_close(out, '}');
 }
 
@@ -196,17 +196,28 @@ static bool passes(kvr_text filter, const char *value) {
     return !filter.data || (value && kvr_text_is(filter, value));
 }
 
-int kvr_serve_workers(kvr_exchange *exchange) {
-    kvr_daemon *daemon = exchange->daemon;
-    kvr_text model = kvr_parameter(exchange, "model_name", &daemon->scratch.texts[0]);
-    kvr_text group = kvr_parameter(exchange, "routing_group", &daemon->scratch.texts[1]);
-    kvr_json_open(exchange->out, '[');
-    for (size_t i = 0; i < kvr_fleet_count(daemon->fleet); i++) {
-        const kvr_instance *instance = kvr_fleet_at(daemon->fleet, i);
-        if (passes(model, instance->model) && passes(group, instance->routing_group)) {
-            write_instance(exchange, instance);
-        }
+static void write_entry(void *context, const kvr_instance *instance) {
+    kvr_cursor *cursor = context;
+    kvr_buf *out = &cursor->daemon->scratch.reply;
+    if (passes(cursor->filters[0], instance->model) &&
+        passes(cursor->filters[1], instance->routing_group)) {
+        kvr_buf_puts(out, cursor->has_entries ? "," : "");
+        cursor->has_entries = true;
+        write_instance(out, instance);
     }
-    kvr_json_close(exchange->out, ']');
-    return 200;
+}
+
+static bool write_slice(kvr_cursor *cursor, kvr_buf *out) {
+    kvr_buf_puts(out, cursor->begun ? "" : "[");
+    cursor->begun = true;
+    bool more = kvr_cursor_walk(cursor, out, write_entry, cursor);
+    kvr_buf_puts(out, more ? "" : "]");
+    return more;
+}
+
+int kvr_serve_workers(kvr_exchange *exchange) {
+    kvr_buf *storage = exchange->daemon->scratch.texts;
+    kvr_cursor cursor = {.filters = {kvr_parameter(exchange, "model_name", &storage[0]),
+                                     kvr_parameter(exchange, "routing_group", &storage[1])}};
+    return kvr_serve_listing(exchange, cursor, write_slice);
 }

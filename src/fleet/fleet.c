@@ -66,7 +66,7 @@ uint64_t kvr_fleet_version(const kvr_fleet *fleet) {
     return fleet->version;
 }
 
-static size_t instance_position(const kvr_fleet *fleet, uint64_t id) {
+size_t kvr_fleet_position(const kvr_fleet *fleet, uint64_t id) {
     size_t low = 0;
     for (size_t high = fleet->instances.count; low < high;) {
         size_t middle = low + (high - low) / 2;
@@ -80,7 +80,7 @@ static size_t instance_position(const kvr_fleet *fleet, uint64_t id) {
 }
 
 kvr_instance *kvr_fleet_find(const kvr_fleet *fleet, uint64_t instance_id) {
-    size_t at = instance_position(fleet, instance_id);
+    size_t at = kvr_fleet_position(fleet, instance_id);
     kvr_instance *instance = at < fleet->instances.count ? fleet->instances.items[at] : NULL;
     return instance && instance->id == instance_id ? instance : NULL;
 }
@@ -98,7 +98,7 @@ static kvr_instance *add_instance(kvr_fleet *fleet, const kvr_spec *spec) {
     instance->name = instance->id_text;
     instance->routing_group = group;
     snprintf(instance->id_text, sizeof instance->id_text, "%" PRIu64, instance->id);
-    KVR_INSERT(fleet->instances, instance_position(fleet, instance->id), instance);
+    KVR_INSERT(fleet->instances, kvr_fleet_position(fleet, instance->id), instance);
     fleet->version++;
     return instance;
 }
@@ -126,7 +126,7 @@ void kvr_fleet_remove(kvr_instance *instance) {
     }
     KVR_NOTIFY(fleet, instance_removing, instance)
     kvr_engine_detach(instance);
-    KVR_ERASE(fleet->instances, instance_position(fleet, instance->id));
+    KVR_ERASE(fleet->instances, kvr_fleet_position(fleet, instance->id));
     fleet->version++;
     free(instance->specs.items);
     free(instance->members.items);

@@ -23,6 +23,7 @@ typedef struct {
     kvr_instance *instance;
     const kvr_spec *spec; /* the registration that it came from */
     uint32_t dp_rank;
+    char rank_text[11];
     kvr_worker *worker;
     struct kvr_source *source; /* NULL while no event endpoint is known */
     char *endpoint;            /* the source's: as registered, or as the engine said */
@@ -30,7 +31,7 @@ typedef struct {
     char *topic;
     bool bind;
     double since_s;  /* when the source was opened */
-    uint32_t warned; /* a bit for each kvr_warning_reason that the log has had */
+    uint32_t warned; /* a bit for each kvr_warning_reason that held at its last inspection */
 } kvr_member;
 
 struct kvr_instance {
@@ -101,6 +102,9 @@ void kvr_instance_drain(kvr_instance *instance, bool draining);
 /* Instances are sorted by id. Adding or removing one moves the others' positions. */
 size_t kvr_fleet_count(const kvr_fleet *fleet);
 kvr_instance *kvr_fleet_at(const kvr_fleet *fleet, size_t position);
+
+/* That of the first instance whose id is at least this. */
+size_t kvr_fleet_position(const kvr_fleet *fleet, uint64_t id);
 
 /* Each returns NULL if there is none. */
 kvr_instance *kvr_fleet_find(const kvr_fleet *fleet, uint64_t instance_id);

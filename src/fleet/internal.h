@@ -23,6 +23,8 @@ struct kvr_fleet {
     uint64_t version;
     kvr_limiter failures;
     kvr_limiter warnings[KVR_WARNING_COUNT];
+    uint32_t warned_ranks[KVR_WARNING_COUNT];
+    size_t last_inspected; /* a position in `instances` */
 };
 
 static inline kvr_registration *kvr_registration_of(const kvr_spec *spec) {
@@ -70,6 +72,11 @@ void kvr_instance_forget(kvr_instance *instance, kvr_registration *registration)
 
 /* Removes the instance if no registration is left, and else settles its members. */
 void kvr_instance_tidy(kvr_instance *instance);
+
+/* ---- warnings.c ---- */
+
+/* Keeps the fleet's `warned_ranks` in step. */
+void kvr_member_set_warned(kvr_member *member, uint32_t bits);
 
 /* ---- sync.c ---- */
 

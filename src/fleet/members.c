@@ -196,6 +196,7 @@ static kvr_status add_member(kvr_instance *instance, const kvr_spec *spec, uint3
         return kvr_fail(error, KVR_ENOMEM, "out of memory");
     }
     *member = (kvr_member){.instance = instance, .spec = spec, .dp_rank = dp_rank};
+    snprintf(member->rank_text, sizeof member->rank_text, "%" PRIu32, dp_rank);
     kvr_worker_config config = worker_config(member);
     kvr_status status =
         kvr_router_add_worker(instance->fleet->options.router, &config, &member->worker, error);
@@ -211,6 +212,7 @@ static kvr_status add_member(kvr_instance *instance, const kvr_spec *spec, uint3
 void kvr_member_drop(kvr_member *member) {
     kvr_instance *instance = member->instance;
     KVR_NOTIFY(instance->fleet, member_removing, member)
+    kvr_member_set_warned(member, 0);
     close_source(member);
     kvr_router_remove_worker(instance->fleet->options.router, member->worker);
     KVR_ERASE(instance->members, member_position(instance, member->dp_rank));

@@ -76,25 +76,34 @@ uint32_t kvr_member_warnings(const kvr_member *member, const kvr_worker_info *in
     return bits;
 }
 
-static void log_member(kvr_member *member, double now_s) {
+void kvr_member_set_warned(kvr_member *member, uint32_t bits) {
+    for (kvr_warning_reason reason = 0; reason < KVR_WARNING_COUNT; reason++) {
+        member->instance->fleet->warned_ranks[reason] +=
+            (bits >> reason & 1) - (member->warned >> reason & 1);
+    }
+    member->warned = bits;
+}
+
+static void inspect(kvr_member *member, double now_s) {
     kvr_worker_info info;
     kvr_worker_get_info(member->worker, &info);
-    uint32_t bits = kvr_member_warnings(member, &info, now_s) & LOGGED_HERE;
+    uint32_t bits = kvr_member_warnings(member, &info, now_s);
     for (kvr_warning_reason reason = 0; reason < KVR_WARNING_COUNT; reason++) {
-        if ((bits & ~member->warned) >> reason & 1) {
+        if ((bits & ~member->warned & LOGGED_HERE) >> reason & 1) {
             kvr_log_limited(&member->instance->fleet->warnings[reason], now_s, KVR_LOG_WARN,
                             "worker %s rank %" PRIu32 ": %s", member->instance->name,
                             member->dp_rank, kvr_warning_of(reason).message);
         }
     }
-    member->warned = bits;
+    kvr_member_set_warned(member, bits);
 }
 
-void kvr_fleet_log_warnings(kvr_fleet *fleet, double now_s) {
-    for (size_t i = 0; i < fleet->instances.count; i++) {
-        const kvr_instance *instance = fleet->instances.items[i];
+void kvr_fleet_inspect(kvr_fleet *fleet, size_t count, double now_s) {
+    for (size_t left = KVR_MIN(count, fleet->instances.count); left > 0; left--) {
+        fleet->last_inspected = (fleet->last_inspected + 1) % fleet->instances.count;
+        const kvr_instance *instance = fleet->instances.items[fleet->last_inspected];
         for (size_t at = 0; at < instance->members.count; at++) {
-            log_member(instance->members.items[at], now_s);
+            inspect(instance->members.items[at], now_s);
         }
     }
 }

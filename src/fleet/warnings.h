@@ -27,7 +27,8 @@ kvr_warning kvr_warning_of(kvr_warning_reason reason);
 /* A bit for each reason that holds now. `info` is its worker's. */
 uint32_t kvr_member_warnings(const kvr_member *member, const kvr_worker_info *info, double now_s);
 
-/* Logs the warnings that have begun since the last call, at a limited rate. */
-void kvr_fleet_log_warnings(kvr_fleet *fleet, double now_s);
+/* Counts the warnings of the next `count` instances, and logs those that have begun, at a limited
+ * rate. After the last instance it goes on with the first. */
+void kvr_fleet_inspect(kvr_fleet *fleet, size_t count, double now_s);
 
 #endif
