@@ -24,10 +24,9 @@ static void close_hole(kvr_segment *segment, uint32_t hole) {
     uint32_t mask = segment->mask;
     for (uint32_t at = (hole + 1) & mask; slots[at].value != 0; at = (at + 1) & mask) {
         uint32_t home = (uint32_t)kvr_table_spread(slots[at].key);
-        if (((at - home) & mask) >= ((at - hole) & mask)) {
-            slots[hole] = slots[at];
-            hole = at;
-        }
+        /* Copying either way spares a branch that cannot be predicted. A hole may hold anything. */
+        slots[hole] = slots[at];
+        hole = ((at - home) & mask) >= ((at - hole) & mask) ? at : hole;
     }
     slots[hole].value = 0;
     segment->count--;

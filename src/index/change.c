@@ -8,7 +8,7 @@
 #include "index/place.h"
 
 enum {
-    PREFETCH_AHEAD = 8,
+    PREFETCH_BURST = 128,
     BYTES_PER_BLOCK = 48,   /* about what a new one takes */
     SPARE_BYTES = 32 << 10, /* tables grow by whole segments */
     LANES_PER_LIFETIME = 4, /* so a block that expires lasts at least 3/4 of its time */
@@ -20,6 +20,7 @@ typedef struct {
     kvr_rank *rank;
     kvr_change *changes;
     uint32_t count;
+    uint64_t prefetched; /* the position of the first hash that was not */
     uint64_t shed_blocks;
     bool uncounted; /* some store may have entered a hash without a copy */
 } batch;
@@ -63,21 +64,37 @@ static bool is_lane_of(const kvr_lane *lane, const kvr_change *change, uint64_t 
            lane->class_hash == class_hash;
 }
 
-static void prefetch(const kvr_shelf *shelf, const kvr_event *event, uint32_t i) {
-    if (i < event->hash_count) {
-        kvr_table_prefetch(&shelf->entries, event->hashes[i]);
-    }
+/* ---- Prefetching ---- */
+
+static uint64_t position_of(const batch *work, const kvr_change *change, uint32_t i) {
+    return (uint64_t)(change - work->changes) << 32 | i;
 }
 
-static void prefetch_start(const batch *work, uint32_t at) {
-    if (at < work->count && work->changes[at].action != KVR_DO_NOTHING) {
-        const kvr_event *event = work->changes[at].event;
-        if (event->has_parent) {
-            kvr_table_prefetch(&work->rank->shelf->entries, event->parent);
+/* In a large table nearly every slot misses the TLB too. The processor overlaps those misses only
+ * when the prefetches come back to back, so they go in bursts, not one for each block. */
+static void prefetch_burst(batch *work, const kvr_change *change, uint32_t i) {
+    const kvr_table *entries = &work->rank->shelf->entries;
+    uint32_t left = PREFETCH_BURST;
+    for (; change < work->changes + work->count; change++, i = 0) {
+        const kvr_event *event = change->event;
+        uint32_t count = change->action == KVR_DO_NOTHING ? 0 : event->hash_count;
+        if (i == 0 && count > 0 && event->has_parent) {
+            kvr_table_prefetch(entries, event->parent);
         }
-        for (uint32_t i = 0; i < KVR_MIN(event->hash_count, PREFETCH_AHEAD); i++) {
-            prefetch(work->rank->shelf, event, i);
+        for (; i < count && left > 0; i++, left--) {
+            kvr_table_prefetch(entries, event->hashes[i]);
         }
+        if (left == 0) {
+            break;
+        }
+    }
+    work->prefetched = position_of(work, change, i);
+}
+
+/* Call it before each use of the change's hash `i`. */
+static inline void prefetch(batch *work, const kvr_change *change, uint32_t i) {
+    if (position_of(work, change, i) >= work->prefetched) {
+        prefetch_burst(work, change, i);
     }
 }
 
@@ -148,7 +165,7 @@ static void place(batch *work, const kvr_change *store) {
     kvr_shelf *shelf = work->rank->shelf;
     kvr_placer placer = kvr_placer_begin(work->rank, store);
     for (uint32_t i = 0; i < store->event->hash_count; i++) {
-        prefetch(shelf, store->event, i + PREFETCH_AHEAD);
+        prefetch(work, store, i);
         kvr_placer_step(&placer, i, kvr_shelf_enter(shelf, store->event->hashes[i]));
     }
     kvr_placer_end(&placer);
@@ -216,6 +233,7 @@ static void apply_store(batch *work, const kvr_change *store) {
         work->shed_blocks += event->hash_count;
         return;
     }
+    prefetch(work, store, 0);
     kvr_placer placer = store->places ? kvr_placer_begin(rank, store) : (kvr_placer){0};
     if (is_dense_prefix(work, store)) {
         note_store(rank, placer.at == KVR_UNPLACED);
@@ -224,7 +242,7 @@ static void apply_store(batch *work, const kvr_change *store) {
     uint32_t first = as_set ? first_held(work, store) : 0;
     work->uncounted |= first > 0;
     for (uint32_t i = 0; i < event->hash_count; i++) {
-        prefetch(shelf, event, i + PREFETCH_AHEAD);
+        prefetch(work, store, i);
         kvr_entry *entry = kvr_shelf_enter(shelf, event->hashes[i]);
         if (store->places) {
             kvr_placer_step(&placer, i, entry);
@@ -238,7 +256,7 @@ static void apply_store(batch *work, const kvr_change *store) {
 
 /* ---- Removals ---- */
 
-static void apply_removal(const batch *work, kvr_change *removal) {
+static void apply_removal(batch *work, kvr_change *removal) {
     const kvr_event *event = removal->event;
     if (!kvr_rank_find_group(work->rank, event->has_group ? event->group_idx : 0,
                              &removal->group)) {
@@ -247,7 +265,7 @@ static void apply_removal(const batch *work, kvr_change *removal) {
     kvr_shelf *shelf = work->rank->shelf;
     uint64_t class_hash = class_of(event);
     for (uint32_t i = 0; i < event->hash_count; i++) {
-        prefetch(shelf, event, i + PREFETCH_AHEAD);
+        prefetch(work, removal, i);
         kvr_entry *entry = kvr_table_find(&shelf->entries, event->hashes[i]);
         for (uint32_t row = 0; entry && row < shelf->rows.count; row++) {
             if (is_lane_of(kvr_shelf_lane(shelf, row), removal, class_hash) &&
@@ -290,14 +308,11 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
     if (!rank->shelf && (stored_blocks == 0 || !kvr_rank_open(rank))) {
         return stored_blocks;
     }
-    for (uint32_t at = 0; at < PREFETCH_AHEAD; at++) {
-        prefetch_start(&work, at);
-    }
     if (!in_order) {
         place_ahead(&work);
+        work.prefetched = 0;
     }
     for (uint32_t at = 0; at < count; at++) {
-        prefetch_start(&work, at + PREFETCH_AHEAD);
         if (changes[at].action == KVR_DO_STORE) {
             apply_store(&work, &changes[at]);
         } else if (changes[at].action == KVR_DO_REMOVE) {
