@@ -12,7 +12,7 @@
 #include "replica/replica.h"
 #include "source/sockets.h"
 
-enum { DEFAULT_SHUTDOWN_S = 25, MOST_MB = 1 << 24 };
+enum { DEFAULT_SHUTDOWN_S = 25, MOST_MB = 1 << 24, MOST_DECISIONS = 1 << 20 };
 
 static kvr_status check_address(const char *value, kvr_error *error) {
     kvr_address address;
@@ -125,6 +125,7 @@ static const kvr_field fields[] = {
     {KEY(policy_memory_mb, U64), .most = MOST_MB},
     {KEY(policy_time_limit_s, NUMBER)},
     {KEY(seed, U64)},
+    {KEY(kept_decisions, U32), .most = MOST_DECISIONS},
     {INNER(router, reservation_s, NUMBER)},
     {INNER(router, guess_s, NUMBER)},
     {INNER(router, confirm_s, NUMBER)},

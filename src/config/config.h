@@ -45,6 +45,7 @@ typedef struct {
     uint64_t policy_memory_mb;
     double policy_time_limit_s;
     uint64_t seed;
+    uint32_t kept_decisions;
     kvr_router_options router; /* its sizes come from the fields above */
 
     uint64_t max_body_mb;

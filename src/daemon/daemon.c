@@ -40,7 +40,7 @@ static kvr_status start_router(kvr_daemon *daemon, kvr_error *error) {
     options.reservation_base = random_id() >> 12;
     daemon->base = event_base_new();
     daemon->router = kvr_router_new(&options);
-    daemon->decisions = kvr_decisions_new(random_id());
+    daemon->decisions = kvr_decisions_new(random_id(), config->kept_decisions);
     if (!daemon->base || !daemon->router || !daemon->decisions) {
         return kvr_fail(error, KVR_ENOMEM, "out of memory or descriptors");
     }

@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "daemon/control.h"
 
-enum { DEFAULT_LISTED = 50, DECIMALS = 6 };
+enum { DEFAULT_LISTED = 50, MOST_LISTED = 1024, DECIMALS = 6 };
 
 #define INPUT(field)                                                                               \
     { #field, offsetof(kvr_candidate, field) }
@@ -72,7 +72,7 @@ static void write_summary(const kvr_exchange *exchange, const kvr_record *record
     kvr_json_put_string(kvr_json_key(out, "policy_version"), record->policy_version);
     kvr_json_put_u64(kvr_json_key(out, "prompt_tokens"), record->prompt_tokens);
     kvr_json_put_u64(kvr_json_key(out, "common_tokens"), record->common_tokens);
-    kvr_json_put_u64(kvr_json_key(out, "candidate_count"), record->candidates.count);
+    kvr_json_put_u64(kvr_json_key(out, "candidate_count"), record->candidate_count);
     if (record->chosen < record->candidates.count) {
         const kvr_candidate *chosen = &record->candidates.items[record->chosen];
         write_identity(exchange->daemon->fleet, chosen, out);
@@ -89,8 +89,8 @@ static void write_summary(const kvr_exchange *exchange, const kvr_record *record
 int kvr_serve_decisions(kvr_exchange *exchange) {
     kvr_text given = kvr_parameter(exchange, "limit", &exchange->daemon->scratch.texts[0]);
     uint64_t limit = DEFAULT_LISTED;
-    if (given.data && !kvr_text_to_u64(given, &limit)) {
-        return kvr_refuse(exchange, 400, "limit: expected a whole number");
+    if (given.data && (!kvr_text_to_u64(given, &limit) || limit > MOST_LISTED)) {
+        return kvr_refuse(exchange, 400, "limit: expected a whole number up to %d", MOST_LISTED);
     }
     kvr_json_open(exchange->out, '[');
     const kvr_record *record;
@@ -112,8 +112,8 @@ int kvr_serve_decision(kvr_exchange *exchange) {
                                    : NULL;
     if (!record) {
         return kvr_refuse(exchange, 404,
-                          "no such decision: a replica keeps only its own, and at most the last %d",
-                          KVR_MAX_DECISIONS);
+                          "no such decision: a replica keeps only its own, and of those the last "
+                          "`kept_decisions`");
     }
     kvr_json_open(exchange->out, '{');
     write_summary(exchange, record);

@@ -1,5 +1,6 @@
 #include "daemon/logging.h"
 
+#include <event2/event.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -47,6 +48,11 @@ static void write_json(void *context, kvr_log_level level, const char *message) 
     finish(&line);
 }
 
+static void pass_on(int severity, const char *message) {
+    kvr_log(severity < EVENT_LOG_WARN ? KVR_LOG_INFO : KVR_LOG_WARN, "libevent: %s", message);
+}
+
 void kvr_logging_start(bool json) {
+    event_set_log_callback(pass_on);
     kvr_log_set_sink(json ? write_json : write_text, NULL);
 }

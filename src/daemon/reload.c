@@ -38,7 +38,7 @@ kvr_discovery_options kvr_discovery_options_of(const kvr_daemon *daemon, const k
                                    .resolver = config->resolver};
 }
 
-static bool apply_config(kvr_daemon *daemon, const kvr_config *config, kvr_error *error) {
+static bool begin_config(kvr_daemon *daemon, const kvr_config *config, kvr_error *error) {
     kvr_discovery_options discovery = kvr_discovery_options_of(daemon, config);
     if (kvr_discovery_update(daemon->discovery, &discovery, error) != KVR_OK) {
         return false;
@@ -49,25 +49,43 @@ static bool apply_config(kvr_daemon *daemon, const kvr_config *config, kvr_error
         kvr_log(KVR_LOG_WARN, "%s: the change to `%s` takes effect only after a restart",
                 daemon->origin->path, daemon->needs_restart);
     }
-    return kvr_fleet_sync(daemon->fleet, daemon, config->workers.items, config->workers.count,
-                          error) == KVR_OK;
+    daemon->sync =
+        (kvr_sync){.owner = daemon, .specs = config->workers.items, .count = config->workers.count};
+    return true;
 }
 
-static void apply(kvr_daemon *daemon, kvr_subject subject, kvr_loaded *loaded) {
-    kvr_reloads *reloads = &daemon->reloads[subject];
+/* Returns true while there are workers left to add. */
+static bool apply_config(kvr_daemon *daemon, kvr_loaded *loaded) {
+    if (!daemon->sync.owner && !begin_config(daemon, &loaded->config, &loaded->error)) {
+        loaded->ok = false;
+        return false;
+    }
+    if (kvr_fleet_sync_slice(daemon->fleet, &daemon->sync)) {
+        return true;
+    }
+    loaded->ok = daemon->sync.status == KVR_OK;
+    loaded->error = daemon->sync.error;
+    daemon->sync = (kvr_sync){0};
+    return false;
+}
+
+/* Returns true while more is left. */
+static bool apply(kvr_daemon *daemon, kvr_subject subject, kvr_loaded *loaded) {
     if (!loaded->ok) {
         kvr_log(KVR_LOG_ERROR, "%s; the %s that was running stays", loaded->error.message,
                 subject_names[subject]);
-    } else if (subject == KVR_WATCH_CONFIG) {
-        loaded->ok = apply_config(daemon, &loaded->config, &loaded->error);
-    } else {
+    } else if (subject != KVR_WATCH_CONFIG) {
         install(daemon, subject, loaded->policy);
         loaded->policy = NULL;
+    } else if (apply_config(daemon, loaded)) {
+        return true;
     }
+    kvr_reloads *reloads = &daemon->reloads[subject];
     reloads->error = loaded->ok ? (kvr_error){0} : loaded->error;
     reloads->successes += loaded->ok;
     reloads->failures += !loaded->ok;
     reloads->loaded_s = loaded->ok ? kvr_now_s() : reloads->loaded_s;
+    return false;
 }
 
 static int write_result(kvr_exchange *exchange) {
@@ -90,13 +108,15 @@ static void forget_caller(void *context) {
     free(waiting);
 }
 
-static void on_reload(void *context, kvr_reload *reload) {
+static bool on_reload(void *context, kvr_reload *reload) {
     kvr_daemon *daemon = context;
     kvr_router_set_time(daemon->router, kvr_now_s());
     for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        if (reload->subjects[subject].tried) {
-            apply(daemon, subject, &reload->subjects[subject]);
+        kvr_loaded *loaded = &reload->subjects[subject];
+        if (loaded->tried && apply(daemon, subject, loaded)) {
+            return true;
         }
+        loaded->tried = false;
     }
     for (kvr_link *link = daemon->reload_callers.first, *next; link; link = next) {
         caller *waiting = KVR_OWNER(link, caller, link);
@@ -106,6 +126,7 @@ static void on_reload(void *context, kvr_reload *reload) {
             forget_caller(waiting);
         }
     }
+    return false;
 }
 
 int kvr_serve_reload(kvr_exchange *exchange) {

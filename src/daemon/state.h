@@ -61,6 +61,7 @@ typedef struct {
     kvr_reloads reloads[KVR_WATCH_COUNT];
     const char *needs_restart;    /* NULL, or a setting whose edit has not been applied */
     kvr_router_stats trial_start; /* when the live or the shadow policy last changed */
+    kvr_sync sync;                /* of a reloaded configuration; zeroed between reloads */
     kvr_list reload_callers;
     kvr_scratch scratch;
 

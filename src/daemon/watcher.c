@@ -21,6 +21,8 @@ enum {
     MOST_ENTRIES = 4096
 };
 
+enum { STAMP_UNKNOWN, STAMP_ABSENT, STAMP_PIPE, STAMP_EMPTY };
+
 typedef struct {
     uint64_t loaded;
     uint64_t seen;
@@ -52,51 +54,73 @@ static uint64_t stamp_file(const char *name, const struct stat *file) {
 /* A policy loads neither its specs nor an editor's droppings, so those are no edits. */
 static bool is_policy_file(const char *name) {
     size_t size = strlen(name);
-    return size > 4 && strcmp(name + size - 4, ".lua") == 0 &&
+    return name[0] != '.' && size > 4 && strcmp(name + size - 4, ".lua") == 0 &&
            (size < 9 || strcmp(name + size - 9, "_spec.lua") != 0);
 }
 
-/* Entries come in no order, so their stamps are added. */
-static uint64_t stamp_directory(int parent, const char *path, unsigned depth, unsigned *budget) {
+typedef struct {
+    uint64_t sum; /* entries come in no order */
+    unsigned entries;
+    bool blind; /* descriptors or memory ran out, which says nothing about the files */
+} survey;
+
+static DIR *open_directory(int parent, const char *path, survey *found) {
     int fd = openat(parent, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *directory = fd >= 0 ? fdopendir(fd) : NULL;
     if (!directory) {
+        found->blind |= errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+        found->sum++;
         if (fd >= 0) {
             close(fd);
         }
-        return 1;
     }
-    uint64_t sum = 0;
+    return directory;
+}
+
+/* Files come before folders, so that a huge folder cannot crowd out the hooks beside it. */
+static void survey_directory(int parent, const char *path, unsigned depth, survey *found) {
+    DIR *directory = open_directory(parent, path, found);
+    if (!directory) {
+        return;
+    }
     struct stat file;
-    for (struct dirent *entry; *budget > 0 && (entry = readdir(directory)); --*budget) {
-        if (entry->d_name[0] == '.' || fstatat(fd, entry->d_name, &file, 0) != 0) {
-            continue;
+    for (struct dirent *entry; (entry = readdir(directory));) {
+        found->entries++;
+        if (is_policy_file(entry->d_name) &&
+            fstatat(dirfd(directory), entry->d_name, &file, 0) == 0) {
+            found->sum += stamp_file(entry->d_name, &file);
         }
-        if (S_ISDIR(file.st_mode) && depth < MOST_DEPTH) {
-            sum += stamp_directory(fd, entry->d_name, depth + 1, budget);
-        } else if (is_policy_file(entry->d_name)) {
-            sum += stamp_file(entry->d_name, &file);
+    }
+    rewinddir(directory);
+    for (struct dirent *entry;
+         depth < MOST_DEPTH && found->entries < MOST_ENTRIES && (entry = readdir(directory));) {
+        if (entry->d_name[0] != '.' && entry->d_type != DT_REG &&
+            fstatat(dirfd(directory), entry->d_name, &file, 0) == 0 && S_ISDIR(file.st_mode)) {
+            survey_directory(dirfd(directory), entry->d_name, depth + 1, found);
         }
     }
     closedir(directory);
-    return sum;
 }
 
 uint64_t kvr_watcher_stamp(const char *path) {
     struct stat file;
-    unsigned budget = MOST_ENTRIES;
     if (!path || stat(path, &file) != 0) {
-        return 1;
+        return STAMP_ABSENT;
     }
-    if (S_ISDIR(file.st_mode)) {
-        return stamp_directory(AT_FDCWD, path, 1, &budget);
+    if (!S_ISDIR(file.st_mode)) {
+        return S_ISREG(file.st_mode) ? stamp_file(path, &file) : STAMP_PIPE;
     }
-    return S_ISREG(file.st_mode) ? stamp_file(path, &file) : 0; /* a pipe can be read only once */
+    survey found = {.sum = STAMP_EMPTY};
+    survey_directory(AT_FDCWD, path, 1, &found);
+    return found.blind ? STAMP_UNKNOWN : found.sum;
 }
 
 /* An edit is loaded once it has stood for one poll, so that a half-written file is not. */
 static bool is_due(watch *subject, const char *path, bool asked) {
     uint64_t stamp = kvr_watcher_stamp(path);
+    if (stamp == STAMP_PIPE || (stamp == STAMP_UNKNOWN && !asked)) { /* a pipe is read only once */
+        return false;
+    }
     bool settled = stamp == subject->seen || ++subject->unsettled_polls >= MOST_UNSETTLED_POLLS;
     subject->seen = stamp;
     if (!asked && (stamp == subject->loaded || !settled)) {
@@ -172,17 +196,18 @@ static void discard(kvr_reload *reload) {
     }
 }
 
+/* The descriptor stays readable, and so brings the loop back here, until the reload is done. */
 static void on_wake(evutil_socket_t fd, short what, void *context) {
     (void)what;
     kvr_watcher *watcher = context;
-    eventfd_t count;
-    if (eventfd_read(fd, &count) != 0) {
-        return;
-    }
     /* The thread is idle until `delivering` ends, but taking the lock makes its writes visible. */
     pthread_mutex_lock(&watcher->lock);
     pthread_mutex_unlock(&watcher->lock);
-    watcher->options.on_reload(watcher->options.context, &watcher->reload);
+    if (watcher->options.on_reload(watcher->options.context, &watcher->reload)) {
+        return;
+    }
+    eventfd_t count;
+    eventfd_read(fd, &count);
     discard(&watcher->reload);
     pthread_mutex_lock(&watcher->lock);
     watcher->delivering = false;

@@ -34,7 +34,8 @@ typedef struct {
     uint64_t stamps[KVR_WATCH_COUNT];   /* from before each was first loaded */
     kvr_policy_options policy;
     const kvr_config_origin *origin;
-    void (*on_reload)(void *context, kvr_reload *reload); /* runs on the loop */
+    /* Runs on the loop, and again on its next turn for as long as it returns true. */
+    bool (*on_reload)(void *context, kvr_reload *reload);
     void *context;
 } kvr_watcher_options;
 

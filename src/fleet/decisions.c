@@ -5,24 +5,30 @@
 
 #include "base/text.h"
 
+enum { DEFAULT_COUNT = 1024, CANDIDATES_EACH = 32 };
+
 struct kvr_decisions {
     uint64_t first_id;
-    uint64_t oldest; /* these two count from `first_id` */
+    uint64_t oldest; /* these three count from `first_id` */
+    uint64_t oldest_whole;
     uint64_t next;
-    size_t candidate_count;
-    kvr_record records[KVR_MAX_DECISIONS];
+    size_t candidate_count; /* of the whole ones */
+    size_t capacity;
+    kvr_record records[];
 };
 
-kvr_decisions *kvr_decisions_new(uint64_t first_id) {
-    kvr_decisions *log = calloc(1, sizeof *log);
+kvr_decisions *kvr_decisions_new(uint64_t first_id, size_t count) {
+    count = count > 0 ? count : DEFAULT_COUNT;
+    kvr_decisions *log = calloc(1, sizeof *log + count * sizeof *log->records);
     if (log) {
         log->first_id = first_id;
+        log->capacity = count;
     }
     return log;
 }
 
 static kvr_record *record_at(kvr_decisions *log, uint64_t number) {
-    return &log->records[number % KVR_MAX_DECISIONS];
+    return &log->records[number % log->capacity];
 }
 
 void kvr_decisions_free(kvr_decisions *log) {
@@ -32,21 +38,48 @@ void kvr_decisions_free(kvr_decisions *log) {
     free(log);
 }
 
-/* The new record inherits the array of the last one dropped, so a full log allocates nothing. */
-static kvr_record *make_room(kvr_decisions *log, size_t candidate_count) {
-    kvr_record fresh = {.id = log->first_id + log->next, .delivered_tokens = NAN, .ttft_s = NAN};
-    while (log->next - log->oldest == KVR_MAX_DECISIONS ||
-           (log->next > log->oldest &&
-            log->candidate_count + candidate_count > KVR_MAX_DECISION_CANDIDATES)) {
-        kvr_record *old = record_at(log, log->oldest++);
-        log->candidate_count -= old->candidates.count;
-        /* An array left by a far larger fleet would hold memory that the count does not show. */
-        if (fresh.candidates.items || old->candidates.capacity > 4 * candidate_count + 16) {
-            free(old->candidates.items);
-        } else {
-            fresh.candidates.items = old->candidates.items;
-            fresh.candidates.capacity = old->candidates.capacity;
+/* `fresh` inherits the array if it can use it, so that a full log seldom allocates. One left by a
+ * far larger fleet would hold memory that the count does not show. */
+static void bequeath(kvr_record *old, kvr_record *fresh) {
+    size_t room = old->candidates.capacity;
+    size_t wanted = fresh->candidate_count;
+    if (fresh->candidates.items || room < wanted || room > 4 * wanted + 16) {
+        free(old->candidates.items);
+    } else {
+        fresh->candidates.items = old->candidates.items;
+        fresh->candidates.capacity = room;
+    }
+}
+
+static void keep_only_chosen(kvr_record *old, kvr_record *fresh) {
+    kvr_candidate *chosen = old->chosen < old->candidates.count ? malloc(sizeof *chosen) : NULL;
+    if (chosen) {
+        *chosen = old->candidates.items[old->chosen];
+    }
+    bequeath(old, fresh);
+    old->candidates.items = chosen;
+    old->candidates.count = old->candidates.capacity = chosen != NULL;
+    old->chosen = 0;
+}
+
+static kvr_record *make_room(kvr_decisions *log, uint32_t candidate_count) {
+    kvr_record fresh = {.id = log->first_id + log->next,
+                        .candidate_count = candidate_count,
+                        .delivered_tokens = NAN,
+                        .ttft_s = NAN};
+    if (log->next - log->oldest == log->capacity) {
+        kvr_record *old = record_at(log, log->oldest);
+        if (log->oldest++ == log->oldest_whole) {
+            log->oldest_whole++;
+            log->candidate_count -= old->candidates.count;
         }
+        bequeath(old, &fresh);
+    }
+    while (log->oldest_whole < log->next &&
+           log->candidate_count + candidate_count > log->capacity * CANDIDATES_EACH) {
+        kvr_record *old = record_at(log, log->oldest_whole++);
+        log->candidate_count -= old->candidates.count;
+        keep_only_chosen(old, &fresh);
     }
     kvr_record *record = record_at(log, log->next++);
     *record = fresh;
@@ -66,7 +99,7 @@ static void copy_name(char *to, size_t room, kvr_text name) {
 
 kvr_record *kvr_decisions_add(kvr_decisions *log, const char *via, double now_s,
                               const kvr_request *request, const kvr_decision *decision) {
-    size_t count = decision->candidate_count;
+    uint32_t count = decision->candidate_count;
     kvr_record *record = make_room(log, count);
     record->time_s = now_s;
     record->via = via;

@@ -1,15 +1,12 @@
-/* decisions.h: the most recent routing decisions, each with all its candidates. */
+/* decisions.h: the most recent routing decisions, with their candidates. There is room for 32
+ * candidates a decision, so in a larger fleet the older decisions keep only the chosen one. */
 #ifndef KVR_FLEET_DECISIONS_H
 #define KVR_FLEET_DECISIONS_H
 
 #include "base/array.h"
 #include "base/buf.h"
 
-enum {
-    KVR_MAX_DECISIONS = 1024,
-    KVR_MAX_DECISION_CANDIDATES = 32768, /* in all; a large fleet keeps fewer decisions */
-    KVR_DECISION_ID_BYTES = 17           /* 16 hex digits and a terminator */
-};
+enum { KVR_DECISION_ID_BYTES = 17 }; /* 16 hex digits and a terminator */
 
 typedef struct kvr_decisions kvr_decisions;
 
@@ -24,6 +21,7 @@ typedef struct {
     char refusal[96]; /* empty unless the policy refused */
     uint32_t prompt_tokens;
     uint32_t common_tokens;
+    uint32_t candidate_count;            /* at the time */
     uint32_t chosen;                     /* a position in `candidates`; past its end on a refusal */
     KVR_ARRAY(kvr_candidate) candidates; /* their pointers are stale: read only the numbers */
 
@@ -34,8 +32,9 @@ typedef struct {
     double ttft_s;           /* NaN while unknown */
 } kvr_record;
 
-/* Ids count up from `first_id`. Make it random, so that replicas and restarts share none. */
-kvr_decisions *kvr_decisions_new(uint64_t first_id);
+/* Keeps `count` decisions; 0 is 1,024. Ids count up from `first_id`. Make it random, so that
+ * replicas and restarts share none. */
+kvr_decisions *kvr_decisions_new(uint64_t first_id, size_t count);
 void kvr_decisions_free(kvr_decisions *log);
 
 /* Records a decision or a refusal, and drops the oldest to make room. Never NULL: if memory ran

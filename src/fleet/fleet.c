@@ -180,6 +180,10 @@ static kvr_status check_fit(const kvr_instance *instance, const kvr_spec *spec, 
         return kvr_fail(error, KVR_EEXIST, "instance %s already has dp_rank %" PRIu32,
                         instance->name, spec->dp_rank);
     }
+    if (instance->specs.count >= KVR_MAX_INSTANCE_RANKS) {
+        return kvr_fail(error, KVR_ELIMIT, "instance %s has the limit of %d ranks", instance->name,
+                        KVR_MAX_INSTANCE_RANKS);
+    }
     return KVR_OK;
 }
 
@@ -229,8 +233,7 @@ kvr_status kvr_fleet_add_owned(kvr_fleet *fleet, const kvr_spec *spec, const voi
     if (status == KVR_OK && instance) {
         status = check_fit(instance, spec, error);
     }
-    if (status == KVR_OK &&
-        (instance ? instance->specs.count : fleet->instances.count) >= KVR_MAX_WORKERS) {
+    if (status == KVR_OK && !instance && fleet->instances.count >= KVR_MAX_WORKERS) {
         status = kvr_fail(error, KVR_ELIMIT, "more than the limit of %d workers", KVR_MAX_WORKERS);
     }
     if (status == KVR_OK) {

@@ -12,6 +12,8 @@
 
 struct event_base;
 
+enum { KVR_MAX_INSTANCE_RANKS = 1024 };
+
 typedef struct kvr_fleet kvr_fleet;
 typedef struct kvr_instance kvr_instance;
 
@@ -92,6 +94,19 @@ void kvr_fleet_remove_member(kvr_member *member);
  * added is logged and skipped; the first such failure is returned. */
 kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
                           kvr_error *error);
+
+/* The arguments and the results of a kvr_fleet_sync. Set the first three, and zero the rest. */
+typedef struct {
+    const void *owner;
+    const kvr_spec *specs;
+    size_t count;
+    size_t done;
+    kvr_status status;
+    kvr_error error;
+} kvr_sync;
+
+/* Does about a millisecond of it. Returns true while more is left. */
+bool kvr_fleet_sync_slice(kvr_fleet *fleet, kvr_sync *sync);
 
 /* As the router sees it. */
 kvr_worker_state kvr_member_state(const kvr_member *member);

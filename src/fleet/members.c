@@ -247,11 +247,17 @@ kvr_registration *kvr_instance_claim(const kvr_instance *instance, uint32_t dp_r
     return NULL;
 }
 
+/* A bare URL starts out as rank 0, but under vLLM's external load balancing it serves others. */
+static bool is_disowned(const kvr_instance *instance, const kvr_spec *spec) {
+    return spec->url && !spec->has_dp_rank && !spec->endpoint && instance->probe &&
+           kvr_probe_facts(instance->probe)->ranks.count > 0 && !engine_rank(instance, 0);
+}
+
 /* The registration that a rank should come from, or NULL if there should be no such member. */
 static const kvr_spec *spec_for(const kvr_instance *instance, uint32_t dp_rank) {
     const kvr_registration *claim = kvr_instance_claim(instance, dp_rank);
     if (claim || !engine_rank(instance, dp_rank)) {
-        return claim ? &claim->spec : NULL;
+        return claim && !is_disowned(instance, &claim->spec) ? &claim->spec : NULL;
     }
     for (size_t i = 0; i < instance->specs.count; i++) {
         const kvr_spec *spec = instance->specs.items[i];

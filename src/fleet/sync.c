@@ -5,6 +5,9 @@
 
 static const double DEPARTURE_POLL_S = 0.1;
 
+/* How many workers come or go in one turn of the loop. Their sockets take most of the time. */
+enum { SLICE = 8 };
+
 static bool is_idle(const kvr_instance *instance, const kvr_spec *spec) {
     for (size_t i = 0; i < instance->members.count; i++) {
         kvr_worker_info info;
@@ -16,33 +19,41 @@ static bool is_idle(const kvr_instance *instance, const kvr_spec *spec) {
     return true;
 }
 
-/* Returns true if one of its registrations still has to wait. */
-static bool see_off(kvr_instance *instance) {
+/* One round of departures. */
+typedef struct {
+    size_t removed;
+    bool waiting; /* for a request to end */
+} departures;
+
+/* One that binds never waits for the next round, since a newcomer may need its address. */
+static void see_off(kvr_instance *instance, departures *done) {
     size_t before = instance->specs.count;
-    bool waiting = false;
     kvr_members_show_state(instance);
     for (size_t i = before; i-- > 0;) {
         kvr_registration *registration = kvr_registration_of(instance->specs.items[i]);
-        if (registration->leaving && is_idle(instance, &registration->spec)) {
+        if (!registration->leaving || (done->removed >= SLICE && !registration->spec.bind)) {
+            continue;
+        }
+        if (is_idle(instance, &registration->spec)) {
             kvr_log(KVR_LOG_INFO, "worker %s has left", instance->name);
             kvr_instance_forget(instance, registration);
+            done->removed++;
         } else {
-            waiting = waiting || registration->leaving;
+            done->waiting = true;
         }
     }
     if (instance->specs.count < before) {
         kvr_instance_tidy(instance);
     }
-    return waiting;
 }
 
 void kvr_fleet_see_off(kvr_fleet *fleet) {
-    bool waiting = false;
+    departures done = {0};
     for (size_t i = fleet->instances.count; i-- > 0;) {
-        waiting = see_off(fleet->instances.items[i]) || waiting;
+        see_off(fleet->instances.items[i], &done);
     }
-    if (waiting) {
-        kvr_timer_set(fleet->departures, DEPARTURE_POLL_S);
+    if (done.removed >= SLICE || done.waiting) {
+        kvr_timer_set(fleet->departures, done.removed >= SLICE ? 0 : DEPARTURE_POLL_S);
     }
 }
 
@@ -125,26 +136,46 @@ static void confirm(kvr_fleet *fleet, const void *owner, const kvr_spec *spec) {
     }
 }
 
-/* Those that stay are confirmed, and those that go are seen off, before any new one is added: it
- * may need an address that another has bound. */
-kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
-                          kvr_error *error) {
-    mark_leaving(fleet, owner);
-    for (size_t i = 0; i < count; i++) {
-        confirm(fleet, owner, &specs[i]);
+/* Those that stay are confirmed, and those that go are seen off, before any new one is added. */
+static void begin(kvr_fleet *fleet, const kvr_sync *sync) {
+    mark_leaving(fleet, sync->owner);
+    for (size_t i = 0; i < sync->count; i++) {
+        confirm(fleet, sync->owner, &sync->specs[i]);
     }
     kvr_fleet_see_off(fleet);
-    kvr_status first = KVR_OK;
-    for (size_t i = 0; i < count; i++) {
-        kvr_error cause;
-        kvr_status status = sync_one(fleet, owner, &specs[i], &cause);
-        if (status == KVR_OK) {
-            continue;
-        }
-        kvr_error_set(&cause, "worker %s: %s", specs[i].url ? specs[i].url : specs[i].endpoint,
-                      cause.message);
-        kvr_log_limited(&fleet->failures, kvr_now_s(), KVR_LOG_ERROR, "%s", cause.message);
-        first = first == KVR_OK ? kvr_fail(error, status, "%s", cause.message) : first;
+}
+
+static void sync_next(kvr_fleet *fleet, kvr_sync *sync) {
+    const kvr_spec *spec = &sync->specs[sync->done++];
+    kvr_error cause;
+    kvr_status status = sync_one(fleet, sync->owner, spec, &cause);
+    if (status == KVR_OK) {
+        return;
     }
-    return first;
+    kvr_error_set(&cause, "worker %s: %s", spec->url ? spec->url : spec->endpoint, cause.message);
+    kvr_log_limited(&fleet->failures, kvr_now_s(), KVR_LOG_ERROR, "%s", cause.message);
+    if (sync->status == KVR_OK) {
+        sync->status = status;
+        sync->error = cause;
+    }
+}
+
+/* A new worker moves the version twice, for its instance and for its member. */
+bool kvr_fleet_sync_slice(kvr_fleet *fleet, kvr_sync *sync) {
+    if (sync->done == 0) {
+        begin(fleet, sync);
+    }
+    for (uint64_t start = fleet->version;
+         sync->done < sync->count && (fleet->version - start) / 2 < SLICE;) {
+        sync_next(fleet, sync);
+    }
+    return sync->done < sync->count;
+}
+
+kvr_status kvr_fleet_sync(kvr_fleet *fleet, const void *owner, const kvr_spec *specs, size_t count,
+                          kvr_error *error) {
+    kvr_sync sync = {.owner = owner, .specs = specs, .count = count};
+    while (kvr_fleet_sync_slice(fleet, &sync)) {
+    }
+    return sync.status == KVR_OK ? KVR_OK : kvr_fail(error, sync.status, "%s", sync.error.message);
 }
