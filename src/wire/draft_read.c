@@ -200,8 +200,15 @@ static void mark_opaque(kvr_draft *draft, uint32_t block) {
 
 /* Passes over a list, and finds its first entry that is neither nil nor empty. */
 static uint32_t first_filled(kvr_draft *draft, kvr_item list) {
+    /* Plain text has a nil for every block. If each byte equals the next, the first tells all. */
+    const uint8_t *start = draft->cursor.at;
+    bool alike = list.size >= LONG_ARRAY && memcmp(start, start + 1, list.size - 1) == 0;
     for (uint32_t i = 0; i < list.size && !draft->cursor.mistake; i++) {
         kvr_item entry = kvr_cursor_next(&draft->cursor);
+        if (entry.type == KVR_ITEM_NIL && alike) {
+            draft->cursor.at = start + list.size;
+            break;
+        }
         if (entry.type != KVR_ITEM_NIL && (entry.type != KVR_ITEM_ARRAY || entry.size > 0)) {
             refuse(draft, entry, list.size - i - 1);
             return i;

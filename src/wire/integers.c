@@ -124,50 +124,94 @@ VECTOR static size_t read_tokens_by_four(kvr_cursor *cursor, uint32_t *tokens, s
 #define WIDE __attribute__((target("avx512f,avx512bw,avx512vbmi,popcnt")))
 #define jump(table, from) _mm512_permutexvar_epi8(from, table)
 
-/* Each byte's next token, as above. One that starts no token, or too late to end here, gives
- * itself, so every jump stops there. */
-WIDE static inline __m512i next_starts(__m512i bytes) {
+/* A token that starts within the first STRIDE bytes of a window also ends in it. */
+enum { WINDOW = 64, STRIDE = WINDOW - KVR_TOKEN_BYTES };
+
+/* For each byte, where the token after it would start, as above, and the second after it, and so
+ * on. A byte that starts no token, or lies past the stride, gives itself: every jump stops there.
+ */
+typedef struct {
+    __m512i bytes, by1, by2, by4, by8, by16;
+} window;
+
+WIDE static inline window window_at(const uint8_t *at) {
     const __m512i offsets = _mm512_set_epi64(
         0x3f3e3d3c3b3a3938, 0x3736353433323130, 0x2f2e2d2c2b2a2928, 0x2726252423222120,
         0x1f1e1d1c1b1a1918, 0x1716151413121110, 0x0f0e0d0c0b0a0908, 0x0706050403020100);
     const __m512i sizes = _mm512_broadcast_i32x4(_mm_cvtsi32_si128(0x05030201));
-    __m512i forms = _mm512_subs_epu8(bytes, _mm512_set1_epi8((char)(UINT8_TAG - 1)));
-    __mmask64 possible = _mm512_mask_cmpge_epi8_mask(UINT64_MAX >> KVR_TOKEN_BYTES, bytes,
+    window in = {.bytes = _mm512_loadu_si512(at)};
+    __m512i forms = _mm512_subs_epu8(in.bytes, _mm512_set1_epi8((char)(UINT8_TAG - 1)));
+    __mmask64 possible = _mm512_mask_cmpge_epi8_mask(UINT64_MAX >> (WINDOW - STRIDE), in.bytes,
                                                      _mm512_set1_epi8((char)UINT8_TAG));
     __m512i size = _mm512_shuffle_epi8(sizes, _mm512_min_epu8(forms, _mm512_set1_epi8(4)));
-    return _mm512_mask_add_epi8(offsets, possible, offsets, size);
+    in.by1 = _mm512_mask_add_epi8(offsets, possible, offsets, size);
+    in.by2 = jump(in.by1, in.by1);
+    in.by4 = jump(in.by2, in.by2);
+    in.by8 = jump(in.by4, in.by4);
+    in.by16 = jump(in.by8, in.by8);
+    return in;
 }
 
-/* Up to sixteen tokens a step, from 64 bytes. Token n starts n jumps from byte 0, and each bit of n
- * is one lookup. */
-WIDE static size_t read_tokens_by_sixteen(kvr_cursor *cursor, uint32_t *tokens, size_t count) {
+/* Token n starts n jumps from the first, and each bit of n is one lookup. */
+WIDE static inline __m512i sixteen_starts(const window *in, __m512i first) {
+    __m512i starts = _mm512_mask_permutexvar_epi8(first, 0xf0f0f0f0f0f0f0f0, first, in->by1);
+    starts = _mm512_mask_permutexvar_epi8(starts, 0xff00ff00ff00ff00, starts, in->by2);
+    starts = _mm512_mask_permutexvar_epi8(starts, 0xffff0000ffff0000, starts, in->by4);
+    return _mm512_mask_permutexvar_epi8(starts, 0xffffffff00000000, starts, in->by8);
+}
+
+/* Fills sixteen places, and returns how many of them got a token. */
+WIDE static inline size_t put_sixteen(const window *in, __m512i starts, uint32_t *tokens) {
     const __m512i one = _mm512_set1_epi8(1);
     const __m512i back = _mm512_set1_epi32(0x04030201);
+    __m512i ends = jump(in->by1, starts);
+    __m512i widths = _mm512_max_epu8(_mm512_sub_epi8(_mm512_sub_epi8(ends, starts), one), one);
+    _mm512_storeu_si512(tokens,
+                        _mm512_maskz_permutexvar_epi8(_mm512_cmple_epu8_mask(back, widths),
+                                                      _mm512_sub_epi8(ends, back), in->bytes));
+    return (size_t)__builtin_popcount(_mm512_cmpneq_epi32_mask(ends, starts));
+}
+
+WIDE static inline uint8_t first_byte(__m512i bytes) {
+    return (uint8_t)_mm_cvtsi128_si32(_mm512_castsi512_si128(bytes));
+}
+
+/* Windows lie a fixed stride apart, so the next can begin before this one knows where it ends.
+ * It stops at one that has over 32 tokens, or something else. */
+WIDE static size_t read_windows(kvr_cursor *cursor, uint32_t *tokens, size_t count) {
     const uint8_t *at = cursor->at;
     size_t done = 0;
-    for (size_t taken = 1; taken > 0 && count - done >= 16 && cursor->end - at >= 64;) {
-        __m512i bytes = _mm512_loadu_si512(at);
-        __m512i by1 = next_starts(bytes);
-        __m512i by2 = jump(by1, by1);
-        __m512i by4 = jump(by2, by2);
-        __m512i by8 = jump(by4, by4);
-        __m512i starts =
-            _mm512_maskz_permutexvar_epi8(0xf0f0f0f0f0f0f0f0, _mm512_setzero_si512(), by1);
-        starts = _mm512_mask_permutexvar_epi8(starts, 0xff00ff00ff00ff00, starts, by2);
-        starts = _mm512_mask_permutexvar_epi8(starts, 0xffff0000ffff0000, starts, by4);
-        starts = _mm512_mask_permutexvar_epi8(starts, 0xffffffff00000000, starts, by8);
-        __m512i ends = jump(by1, starts);
-        __m512i widths = _mm512_max_epu8(_mm512_sub_epi8(_mm512_sub_epi8(ends, starts), one), one);
-        _mm512_storeu_si512(tokens + done,
-                            _mm512_maskz_permutexvar_epi8(_mm512_cmple_epu8_mask(back, widths),
-                                                          _mm512_sub_epi8(ends, back), bytes));
-        taken = (size_t)__builtin_popcount(_mm512_cmpneq_epi32_mask(ends, starts));
-        done += taken;
-        at += (uint8_t)_mm_cvtsi128_si32(_mm512_castsi512_si128(jump(by8, by8)));
+    __m512i first = _mm512_setzero_si512();
+    while (count - done >= 32 && cursor->end - at >= WINDOW) {
+        window in = window_at(at);
+        __m512i starts = sixteen_starts(&in, first);
+        size_t taken = put_sixteen(&in, starts, tokens + done);
+        done += taken + put_sixteen(&in, jump(in.by16, starts), tokens + done + 16);
+        first = jump(in.by16, jump(in.by16, first));
+        if (first_byte(first) < STRIDE) {
+            break;
+        }
+        first = _mm512_sub_epi8(first, _mm512_set1_epi8(STRIDE));
+        at += STRIDE;
     }
-    cursor->at = at;
+    cursor->at = at + first_byte(first);
+    return done;
+}
+
+WIDE static size_t read_tokens_by_sixteen(kvr_cursor *cursor, uint32_t *tokens, size_t count) {
+    const __m512i first = _mm512_setzero_si512();
+    size_t done = 0;
+    for (size_t taken = 1; taken > 0; done += taken) {
+        done += count - done >= 32 ? read_windows(cursor, tokens + done, count - done) : 0;
+        if (count - done < 16 || kvr_cursor_left(cursor) < WINDOW) {
+            break;
+        }
+        window in = window_at(cursor->at);
+        taken = put_sixteen(&in, sixteen_starts(&in, first), tokens + done);
+        cursor->at += first_byte(in.by16);
+    }
     _mm256_zeroupper();
-    return done + read_tokens_by_four(cursor, tokens + done, count - done);
+    return done == count ? done : done + read_tokens_by_four(cursor, tokens + done, count - done);
 }
 
 #endif
