@@ -142,6 +142,11 @@ static kvr_status add_input(relay_run *run, const char *word, kvr_error *error) 
         *option = '\0';
         added->replay_endpoint = option + strlen(REPLAY_OPTION);
     }
+    for (const input *other = run->inputs; other < added; other++) {
+        if (strcmp(other->endpoint, added->endpoint) == 0) {
+            return kvr_fail(error, KVR_EINVAL, "--from %s is given twice", added->endpoint);
+        }
+    }
     kvr_source_config config = {.endpoint = added->endpoint,
                                 .replay_endpoint = added->replay_endpoint,
                                 .handler = {on_batch, on_lost, on_lost, on_trust},
