@@ -2,6 +2,8 @@
 --
 -- Every read goes through the frame and is checked, so a view that a policy keeps can reach no
 -- stale memory. Field names are constants in compiled code, where the lookups and checks fold away.
+-- No getter ends in a tail call to a built-in: LuaJIT cannot compile that in a metamethod, and
+-- would in the end give up on every hook that reads the view.
 
 local ffi = require("ffi")
 local frame = require("kvroute.sandbox.frame")
@@ -20,7 +22,7 @@ local views = {}
 ---@return string?
 local function text(value)
   if value.data ~= nil then
-    return ffi_string(value.data, value.size)
+    return (ffi_string(value.data, value.size))
   end
 end
 
@@ -144,7 +146,7 @@ end
 ---@type table<string, kvroute.sandbox.Getter>
 local WORKER = {
   instance_id = function(row)
-    return tonumber(row.instance_id)
+    return (tonumber(row.instance_id))
   end,
   name = detail_field,
   key = detail_field,
@@ -280,7 +282,7 @@ local function prefix_hash(request, tokens)
   elseif frame.question == nil then
     raise_stale("request")
   end
-  return frame.hash_prefix(frame, tokens)
+  return (frame.hash_prefix(frame, tokens))
 end
 
 ---@type kvroute.sandbox.Getter
