@@ -11,6 +11,12 @@ typedef struct {
     kvr_text cache_salt;
 } kvr_subject;
 
+/* An event that `gate` or `group` is asked about, and where the answer goes. */
+typedef struct {
+    const kvr_event *event;
+    kvr_judgement *judgement;
+} kvr_case;
+
 typedef struct kvr_frame kvr_frame;
 
 struct kvr_frame {
@@ -18,18 +24,23 @@ struct kvr_frame {
      * a policy has kept raises an error and reads no stale memory. */
     kvr_candidate *candidates;
     int32_t count;
-    int32_t tier;
-    const kvr_event *event;
+    const kvr_case *cases;
     const kvr_subject *subject;
     const kvr_question *question;
     const kvr_ending *ending;
 
-    double now_s;
-    double fleet_requests; /* summed while the candidates are weighed */
-    int32_t answer; /* `group`'s rule; or the index that `pick` chose, or -1 for the best */
+    /* The cases or candidates that one call covers. The sandbox moves `at` along them, so after a
+     * failure it is the one at fault. */
+    int32_t at;
+    int32_t last;
+
+    double now_s; /* since the policy was first told the time */
+    double fleet_requests;
+    int32_t picked;    /* the index that `pick` chose, or -1 for the best */
     bool missed_label; /* a hook has asked for a label that its worker lacks */
 
-    /* What policies call. Unlike Lua's C functions, these can be called from compiled code. */
+    /* What the sandbox calls. Unlike Lua's C functions, these can be called from compiled code. */
+    void (*refuse)(kvr_frame *frame, const char *reason); /* the case at `at` */
     bool (*may_log)(kvr_frame *frame);
     void (*log)(kvr_frame *frame, const char *message);
     kvr_policy_counter *counters;

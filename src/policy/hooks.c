@@ -4,6 +4,10 @@
 #include "base/hash.h"
 #include "policy/state.h"
 
+/* Entering Lua costs ten times what a compiled hook does, so one call covers many items. LuaJIT
+ * gives up for good on a loop that keeps ending while it is recorded, so a few go one by one. */
+enum { LEAST_LOOP = 4, MOST_CASES = 128 };
+
 static const kvr_text *attempt(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook) {
     if (!hooks->active[hook]) {
         return NULL;
@@ -17,11 +21,17 @@ static const kvr_text *attempt(kvr_policy *policy, kvr_hooks *hooks, kvr_hook ho
     return &hooks->vm.text;
 }
 
-/* The string that the hook returned, which may be absent. NULL if no hook answered: for those that
- * are not optional, that takes a machine that is out of memory. */
-static const kvr_text *ask(kvr_policy *policy, kvr_hook hook) {
-    const kvr_text *answer = attempt(policy, &policy->own, hook);
-    return answer ? answer : attempt(policy, &policy->shipped, hook);
+/* Covers the items from `first` to before `end`. Returns the one that it failed on, or `end`. */
+static int32_t attempt_each(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook, int32_t first,
+                            int32_t end) {
+    kvr_frame *frame = &policy->host.frame;
+    for (frame->at = first; frame->at < end; frame->at = frame->last + 1) {
+        frame->last = end - frame->at < LEAST_LOOP ? frame->at : end - 1;
+        if (!attempt(policy, hooks, hook)) {
+            break;
+        }
+    }
+    return frame->at;
 }
 
 static kvr_frame *show_workers(kvr_policy *policy, const kvr_candidate *workers, uint32_t count) {
@@ -32,47 +42,59 @@ static kvr_frame *show_workers(kvr_policy *policy, const kvr_candidate *workers,
 }
 
 void kvr_policy_set_time(kvr_policy *policy, double now_s) {
-    policy->host.frame.now_s = now_s;
+    policy->epoch_s = isnan(policy->epoch_s) ? now_s : policy->epoch_s;
+    policy->host.frame.now_s = now_s - policy->epoch_s;
 }
 
-static const char *gate(kvr_policy *policy) {
-    const kvr_text *reason = ask(policy, KVR_HOOK_GATE);
-    if (!reason) {
-        return "policy_error";
+/* The default answers each case that the directory's hook fails on. If it fails too, which takes a
+ * machine that is out of memory, the event is refused. */
+static void decide(kvr_policy *policy, kvr_hook hook, const kvr_case *cases, int32_t count) {
+    for (int32_t at = 0; at < count;) {
+        at = attempt_each(policy, &policy->own, hook, at, count);
+        int32_t end = policy->own.active[hook] && at < count ? at + 1 : count;
+        if (at < end) { /* the hook may have run out of time after it answered */
+            cases[at].judgement->reason = NULL;
+        }
+        for (at = attempt_each(policy, &policy->shipped, hook, at, end); at < end; at++) {
+            cases[at].judgement->reason = "policy_error";
+        }
     }
-    if (!reason->data) {
-        return NULL;
+}
+
+static void judge_cases(kvr_policy *policy, kvr_case *cases, int32_t count) {
+    decide(policy, KVR_HOOK_GATE, cases, count);
+    int32_t stores = 0;
+    for (int32_t i = 0; i < count; i++) {
+        if (!cases[i].judgement->reason && cases[i].event->type == KVR_EVENT_STORED) {
+            cases[stores++] = cases[i];
+        }
     }
-    const kvr_refusal *kept = kvr_tally_add(&policy->reasons, reason->data);
-    return kept ? kept->reason : "other";
+    decide(policy, KVR_HOOK_GROUP, cases, stores);
 }
 
 void kvr_policy_judge(kvr_policy *policy, const kvr_candidate *worker, const kvr_event *events,
                       kvr_judgement *judgements, uint32_t count) {
-    /* The loop is in C because most batches are too short for LuaJIT to compile one. */
-    kvr_frame *frame = show_workers(policy, worker, 1);
-    for (uint32_t i = 0; i < count; i++) {
-        kvr_judgement *judgement = &judgements[i];
-        if (!judgement->ask) {
-            continue;
+    kvr_case cases[MOST_CASES];
+    show_workers(policy, worker, 1)->cases = cases;
+    for (uint32_t i = 0; i < count;) {
+        int32_t asked = 0;
+        for (; i < count && asked < MOST_CASES; i++) {
+            if (judgements[i].ask) {
+                judgements[i].reason = NULL;
+                cases[asked++] = (kvr_case){&events[i], &judgements[i]};
+            }
         }
-        frame->event = &events[i];
-        frame->tier = (int32_t)judgement->tier;
-        judgement->reason = gate(policy);
-        if (!judgement->reason && events[i].type == KVR_EVENT_STORED) {
-            bool answered = ask(policy, KVR_HOOK_GROUP);
-            judgement->rule = answered ? (kvr_group_rule)frame->answer : KVR_GROUP_PREFIX;
-        }
+        judge_cases(policy, cases, asked);
     }
-    frame->event = NULL;
-    show_workers(policy, NULL, 0);
+    show_workers(policy, NULL, 0)->cases = NULL;
 }
 
 uint64_t kvr_policy_key(kvr_policy *policy, kvr_text model, kvr_text lora_name,
                         kvr_text cache_salt) {
     kvr_subject subject = {model, lora_name, cache_salt};
     policy->host.frame.subject = &subject;
-    const kvr_text *key = ask(policy, KVR_HOOK_KEY);
+    const kvr_text *key = attempt(policy, &policy->own, KVR_HOOK_KEY);
+    key = key ? key : attempt(policy, &policy->shipped, KVR_HOOK_KEY);
     policy->host.frame.subject = NULL;
     if (!key) { /* it shares with nothing else */
         return kvr_hash(cache_salt.data, cache_salt.size,
@@ -81,13 +103,25 @@ uint64_t kvr_policy_key(kvr_policy *policy, kvr_text model, kvr_text lora_name,
     return kvr_hash(key->data, key->size, 0);
 }
 
+/* Two formulas' figures cannot be compared, so after a failure the default answers for all. */
+static bool ask_of_all(kvr_policy *policy, kvr_hook hook) {
+    int32_t count = policy->host.frame.count;
+    return attempt_each(policy, &policy->own, hook, 0, count) == count ||
+           attempt_each(policy, &policy->shipped, hook, 0, count) == count;
+}
+
 static void rate(kvr_policy *policy, kvr_candidate *candidates, uint32_t count) {
-    if (!ask(policy, KVR_HOOK_WEIGHT)) {
+    double requests = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        requests += candidates[i].active_requests;
+    }
+    policy->host.frame.fleet_requests = requests;
+    if (!ask_of_all(policy, KVR_HOOK_WEIGHT)) {
         for (uint32_t i = 0; i < count; i++) {
             candidates[i].credit_tokens = 0;
         }
     }
-    if (!ask(policy, KVR_HOOK_SCORE)) {
+    if (!ask_of_all(policy, KVR_HOOK_SCORE)) {
         for (uint32_t i = 0; i < count; i++) {
             candidates[i].score = 0;
         }
@@ -136,11 +170,14 @@ static kvr_choice pick(kvr_policy *policy, const kvr_candidate *candidates, uint
     if (ties == 0) {
         return (kvr_choice){.refused = true, .reason = "the policy excluded every worker"};
     }
-    const kvr_text *reason = ask(policy, KVR_HOOK_PICK);
+    const kvr_text *reason = attempt(policy, &policy->own, KVR_HOOK_PICK);
+    if (!reason && !policy->own.active[KVR_HOOK_SCORE]) { /* it is written for the shipped score */
+        reason = attempt(policy, &policy->shipped, KVR_HOOK_PICK);
+    }
     if (reason && reason->data) {
         return refuse(policy, *reason);
     }
-    int32_t picked = reason ? policy->host.frame.answer : -1;
+    int32_t picked = reason ? policy->host.frame.picked : -1;
     return (kvr_choice){.index = picked >= 0 ? (uint32_t)picked
                                              : draw_tie(policy, candidates, first, ties)};
 }
@@ -158,6 +195,8 @@ kvr_choice kvr_policy_choose(kvr_policy *policy, const kvr_question *question,
 void kvr_policy_finish(kvr_policy *policy, const kvr_candidate *worker, const kvr_ending *ending) {
     show_workers(policy, worker, 1)->ending = ending;
     attempt(policy, &policy->own, KVR_HOOK_FINISH);
-    attempt(policy, &policy->shipped, KVR_HOOK_FINISH); /* the shipped score learns from it */
+    if (!policy->own.active[KVR_HOOK_SCORE]) { /* the shipped score learns from it */
+        attempt(policy, &policy->shipped, KVR_HOOK_FINISH);
+    }
     show_workers(policy, NULL, 0)->ending = NULL;
 }

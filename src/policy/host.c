@@ -14,6 +14,11 @@ static kvr_host *host_of(kvr_frame *frame) {
     return (kvr_host *)frame;
 }
 
+static void refuse(kvr_frame *frame, const char *reason) {
+    const kvr_refusal *kept = kvr_tally_add(&host_of(frame)->reasons, reason);
+    frame->cases[frame->at].judgement->reason = kept ? kept->reason : "other";
+}
+
 static kvr_limiter *open_line(kvr_host *host) {
     for (size_t i = 0; i < KVR_POLICY_LOG_LINES; i++) {
         if (!host->lines[i].used || host->frame.now_s >= host->lines[i].next_s) {
@@ -131,7 +136,8 @@ static double hash_prefix(kvr_frame *frame, double length) {
 }
 
 void kvr_host_init(kvr_host *host) {
-    *host = (kvr_host){.frame = {.may_log = may_log,
+    *host = (kvr_host){.frame = {.refuse = refuse,
+                                 .may_log = may_log,
                                  .log = log_line,
                                  .counters = host->counters,
                                  .find_counter = find_counter,
@@ -139,4 +145,8 @@ void kvr_host_init(kvr_host *host) {
                                  .hash_string = hash_string,
                                  .hash_number = hash_number,
                                  .hash_prefix = hash_prefix}};
+}
+
+void kvr_host_free(kvr_host *host) {
+    kvr_tally_free(&host->reasons);
 }

@@ -3,6 +3,7 @@
 #define KVR_POLICY_HOST_H
 
 #include "base/log.h"
+#include "base/tally.h"
 #include "policy/frame.h"
 
 enum {
@@ -15,6 +16,7 @@ enum {
 /* It outlives the VMs, so a restart loses no counter. It must not move. */
 typedef struct {
     kvr_frame frame;
+    kvr_tally reasons; /* only to keep the gate's reasons alive */
     bool muted;
     kvr_limiter lines[KVR_POLICY_LOG_LINES];
     uint64_t dropped_lines;
@@ -29,5 +31,6 @@ typedef struct {
 } kvr_host;
 
 void kvr_host_init(kvr_host *host);
+void kvr_host_free(kvr_host *host);
 
 #endif

@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -66,6 +67,7 @@ static bool rehearse(kvr_policy *policy) {
     }
     policy->rehearsing = false;
     policy->sources.directory = NULL;
+    kvr_host_free(&policy->host);
     kvr_host_init(&policy->host);
     return start(policy, &policy->own) && start(policy, &policy->shipped);
 }
@@ -101,10 +103,6 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
         return false;
     }
     memcpy(policy->defined, policy->own.active, sizeof policy->defined);
-    if (policy->defined[KVR_HOOK_SCORE]) { /* these two would be written for the shipped score */
-        policy->shipped.active[KVR_HOOK_PICK] = false;
-        policy->shipped.active[KVR_HOOK_FINISH] = false;
-    }
     return true;
 }
 
@@ -128,6 +126,7 @@ static kvr_policy *load(const char *directory, const kvr_policy_options *options
         kvr_policy_free(policy);
         return NULL;
     }
+    policy->epoch_s = NAN;
     policy->random = settled.seed;
     snprintf(policy->version, sizeof policy->version, "%016" PRIx64,
              kvr_sources_digest(&policy->sources));
@@ -152,7 +151,7 @@ void kvr_policy_free(kvr_policy *policy) {
         kvr_vm_close(&policy->own.vm);
         kvr_vm_close(&policy->shipped.vm);
         kvr_sources_free(&policy->sources);
-        kvr_tally_free(&policy->reasons);
+        kvr_host_free(&policy->host);
         free(policy);
     }
 }

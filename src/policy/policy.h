@@ -35,7 +35,8 @@ typedef struct {
     kvr_text session;
 } kvr_ending;
 
-/* The time that hooks see, and that limits their logging. It costs one store. */
+/* The time that hooks see, and that limits their logging. They count from the first that is set, so
+ * a policy's files, which run before that, read the right time too. It costs next to nothing. */
 void kvr_policy_set_time(kvr_policy *policy, double now_s);
 
 /* Runs `gate` on each event that asks, and `group` on each store that it admits. */

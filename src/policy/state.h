@@ -5,7 +5,6 @@
 #ifndef KVR_POLICY_STATE_H
 #define KVR_POLICY_STATE_H
 
-#include "base/tally.h"
 #include "policy/host.h"
 #include "policy/vm.h"
 
@@ -26,11 +25,11 @@ struct kvr_policy {
     kvr_sources no_sources; /* the shipped VM's, which no file of the directory can shadow */
     bool defined[KVR_HOOK_COUNT];
     bool rehearsing; /* failures are not logged, and the first one ends the load */
+    double epoch_s;  /* the first time that it was told, or NaN */
     uint64_t random;
     uint64_t errors[KVR_HOOK_COUNT];
     kvr_limiter error_lines[KVR_HOOK_COUNT];
     kvr_error last_error;
-    kvr_tally reasons; /* only to keep the gate's reasons alive */
     char refusal[KVR_REFUSAL_BYTES];
     char version[17];
 };

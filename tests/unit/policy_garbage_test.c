@@ -1,5 +1,5 @@
-/* The default hooks compile and make no garbage. One count shows both, because the interpreter
- * boxes every struct that it reads. */
+/* The default hooks compile and make no garbage. Code that LuaJIT leaves to its interpreter shows
+ * as garbage, since the interpreter boxes every struct that it reads. */
 #include "base/array.h"
 #include "base/text.h"
 #include "policy/state.h"
@@ -7,7 +7,8 @@
 #include "support/policies.h"
 #include "support/unit.h"
 
-enum { MOST_WORKERS = 300, WARM_ROUNDS = 3000, ROUNDS = 500 };
+/* ROUNDS is a multiple of every period below, so each stretch takes every path. */
+enum { MOST_WORKERS = 300, ROUNDS = 600, MOST_STRETCHES = 40 };
 
 static void judge(kvr_policy *policy, const kvr_candidate *worker, uint32_t count) {
     const kvr_event events[] = {
@@ -16,6 +17,7 @@ static void judge(kvr_policy *policy, const kvr_candidate *worker, uint32_t coun
         {.type = KVR_EVENT_STORED, .kind = kvr_text_of("mamba")},
         {.type = KVR_EVENT_STORED, .locality = kvr_text_of("REMOTE")},
         {.type = KVR_EVENT_STORED},
+        {.type = KVR_EVENT_REMOVED},
     };
     kvr_judgement judgements[KVR_COUNT(events)];
     for (size_t i = 0; i < KVR_COUNT(events); i++) {
@@ -24,13 +26,13 @@ static void judge(kvr_policy *policy, const kvr_candidate *worker, uint32_t coun
     kvr_policy_judge(policy, worker, events, judgements, count % KVR_COUNT(events) + 1);
 }
 
-static void serve(kvr_policy *policy, uint32_t worker_count, uint32_t rounds) {
+static void serve(kvr_policy *policy, uint32_t worker_count) {
     static kvr_candidate workers[MOST_WORKERS];
     kvr_request request = {.model = kvr_text_of("m")};
-    for (uint32_t round = 0; round < rounds; round++) {
+    for (uint32_t round = 0; round < ROUNDS; round++) {
         for (uint32_t i = 0; i < worker_count; i++) {
             workers[i] = busy_candidate((round + i) % MOST_WORKERS);
-            workers[i].cpu_tokens = (round + i) % 7 == 0 ? 16 : 0;
+            workers[i].cpu_tokens = (round + i) % 6 == 0 ? 16 : 0;
         }
         judge(policy, workers, round);
         kvr_policy_key(policy, request.model, (kvr_text){0}, kvr_text_of(round % 2 ? "s" : NULL));
@@ -41,25 +43,29 @@ static void serve(kvr_policy *policy, uint32_t worker_count, uint32_t rounds) {
     }
 }
 
-static uint64_t bytes_made(uint32_t worker_count, uint32_t warm_rounds) {
-    kvr_policy *policy = kvr_policy_load(NULL, NULL, NULL);
+/* Rare branches take a while to compile, and a trace takes memory too. So this serves until a
+ * stretch makes no garbage, and returns what the last one made. */
+static uint64_t bytes_made(const char *directory, uint32_t worker_count, int stretches) {
+    kvr_policy *policy = kvr_policy_load(directory, NULL, NULL);
     assert_non_null(policy);
-    serve(policy, worker_count, warm_rounds);
-    lua_gc(policy->shipped.vm.lua, LUA_GCSTOP, 0);
-    serve(policy, worker_count, warm_rounds);
-    uint64_t before = policy_info(policy).memory_bytes;
-    serve(policy, worker_count, ROUNDS);
-    kvr_policy_info info = policy_info(policy);
-    assert_null(info.last_error);
+    uint64_t bytes = 1;
+    for (int stretch = 0; stretch < stretches && bytes > 0; stretch++) {
+        lua_State *lua = directory ? policy->own.vm.lua : policy->shipped.vm.lua;
+        lua_gc(lua, LUA_GCSTOP, 0);
+        uint64_t before = policy_info(policy).memory_bytes;
+        serve(policy, worker_count);
+        bytes = policy_info(policy).memory_bytes - before;
+    }
+    assert_null(policy_info(policy).last_error);
     kvr_policy_free(policy);
-    return info.memory_bytes - before;
+    return bytes;
 }
 
-TEST(compiled_hooks_make_no_garbage_in_fleets_of_any_size) {
-    static const uint32_t fleets[] = {1, 2, 3, 4, 8, 16, 64, MOST_WORKERS};
+static void expect_no_garbage(const char *directory) {
+    static const uint32_t fleets[] = {1, 2, 3, 4, 5, 8, 16, 64, MOST_WORKERS};
     assert_true(kvr_watchdog_arm());
     for (size_t i = 0; i < KVR_COUNT(fleets); i++) {
-        uint64_t bytes = bytes_made(fleets[i], WARM_ROUNDS);
+        uint64_t bytes = bytes_made(directory, fleets[i], MOST_STRETCHES);
         if (bytes > 0) {
             fail_msg("%u workers: %lu bytes", fleets[i], (unsigned long)bytes);
         }
@@ -67,14 +73,23 @@ TEST(compiled_hooks_make_no_garbage_in_fleets_of_any_size) {
     kvr_watchdog_disarm();
 }
 
+TEST(the_shipped_hooks_make_no_garbage_in_fleets_of_any_size) {
+    expect_no_garbage(NULL);
+}
+
+TEST(nor_do_they_from_a_directory) {
+    expect_no_garbage(KVR_SOURCE_DIR "/policies");
+}
+
 TEST(interpreted_hooks_do) {
-    assert_in_range(bytes_made(4, 1), ROUNDS * 100, UINT32_MAX);
+    assert_in_range(bytes_made(NULL, 4, 2), ROUNDS * 100, UINT32_MAX);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(interpreted_hooks_do),
-        cmocka_unit_test(compiled_hooks_make_no_garbage_in_fleets_of_any_size),
+        cmocka_unit_test(the_shipped_hooks_make_no_garbage_in_fleets_of_any_size),
+        cmocka_unit_test(nor_do_they_from_a_directory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -66,11 +66,11 @@ local function hash(value, seed)
   if type(seed) ~= "number" then
     raise("kvroute.hash takes a number as its seed, not %s", describe(seed))
   elseif type(value) == "string" then
-    return frame.hash_string(value, #value, seed)
+    return (frame.hash_string(value, #value, seed)) -- no tail call: see fields.lua
   elseif type(value) ~= "number" then
     raise("kvroute.hash takes a string or a number, not %s", describe(value))
   end
-  return frame.hash_number(value, seed)
+  return (frame.hash_number(value, seed))
 end
 
 ---@param workers kvroute.Worker[]

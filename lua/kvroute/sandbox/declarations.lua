@@ -38,19 +38,25 @@ typedef struct {
     kvr_text lora_name;
     kvr_text cache_salt;
 } kvr_subject;
+typedef struct {
+    const kvr_event *event;
+    kvr_judgement *judgement;
+} kvr_case;
 typedef struct kvr_frame kvr_frame;
 struct kvr_frame {
     kvr_candidate *candidates;
     int32_t count;
-    int32_t tier;
-    const kvr_event *event;
+    const kvr_case *cases;
     const kvr_subject *subject;
     const kvr_question *question;
     const kvr_ending *ending;
+    int32_t at;
+    int32_t last;
     double now_s;
     double fleet_requests;
-    int32_t answer;
+    int32_t picked;
     bool missed_label;
+    void (*refuse)(kvr_frame *frame, const char *reason);
     bool (*may_log)(kvr_frame *frame);
     void (*log)(kvr_frame *frame, const char *message);
     kvr_policy_counter *counters;

@@ -1,35 +1,66 @@
 -- What C calls. Each driver hands a hook its views, checks the answer, and writes it to the frame
 -- or returns it as a string.
+--
+-- The interpreter boxes every struct that it reads. So structs are read only in small functions,
+-- which compile by themselves even if the hook that they surround does not.
 
 local frame = require("kvroute.sandbox.frame")
 local mistakes = require("kvroute.sandbox.mistakes")
 local views = require("kvroute.sandbox.views")
+local workers = require("kvroute.sandbox.workers")
 
 local describe, raise = mistakes.describe, mistakes.raise
-local event, request, workers = views.event, views.request, views.workers
-local cover_candidates = views.cover_candidates
+local event, request, worker_at = views.event, views.request, workers.at
 local type = type
 
 local EXCLUDED, INFINITY = 0 / 0, math.huge
 local RULES = { prefix = 0, window = 1, state = 2, ignore = 3 } -- kvr_group_rule
 
+--- Traces belong to bytecode, so each driver gets a copy of this loop to compile its own step into.
+local LOOP = [[
+  local frame, step = ...
+  return function()
+    local first, last = frame.at, frame.last
+    if first == last then
+      step(first)
+    else
+      for at = first, last do
+        frame.at = at
+        step(at)
+      end
+    end
+  end
+]]
+
+---@param step fun(at: integer)
+---@return function
+local function for_each(step)
+  return assert(load(LOOP, debug.getinfo(1, "S").source))(frame, step)
+end
+
 --- Each takes a hook and returns its driver.
----@type table<string, fun(hook: function): fun(): string?>
+---@type table<string, fun(hook: function): function>
 local drivers = {}
 
-function drivers.gate(gate)
-  return function()
-    local admitted, reason = gate(event)
-    if admitted == true then
-      return nil
-    elseif admitted == false and reason == nil then
-      return "refused_by_gate"
-    elseif admitted or type(reason) ~= "string" or reason == "" then
-      local got = describe(admitted) .. (reason == nil and "" or ", " .. describe(reason))
-      raise('gate must return true, or false, "a_reason"; it returned %s', got)
-    end
-    return reason
+---@param admitted any
+---@param reason any
+local function refuse_event(admitted, reason)
+  if admitted == false and reason == nil then
+    reason = "refused_by_gate"
+  elseif admitted or type(reason) ~= "string" or reason == "" then
+    local got = describe(admitted) .. (reason == nil and "" or ", " .. describe(reason))
+    raise('gate must return true, or false, "a_reason"; it returned %s', got)
   end
+  frame.refuse(frame, reason)
+end
+
+function drivers.gate(gate)
+  return for_each(function()
+    local admitted, reason = gate(event)
+    if admitted ~= true then
+      refuse_event(admitted, reason)
+    end
+  end)
 end
 
 function drivers.key(key)
@@ -43,24 +74,44 @@ function drivers.key(key)
   end
 end
 
-function drivers.group(group)
-  return function()
-    local result = group(event)
-    local rule = RULES[result]
-    if not rule then
-      local got = type(result) == "string" and "'" .. result .. "'" or describe(result)
-      raise("group returned %s, which is no rule; %s", got, mistakes.advice(result, RULES))
-    end
-    frame.answer = rule
+---@param at integer
+---@param rule any
+local function set_rule(at, rule)
+  if not RULES[rule] then
+    local got = type(rule) == "string" and "'" .. rule .. "'" or describe(rule)
+    raise("group returned %s, which is no rule; %s", got, mistakes.advice(rule, RULES))
   end
+  frame.cases[at].judgement.rule = RULES[rule]
+end
+
+function drivers.group(group)
+  return for_each(function(at)
+    set_rule(at, (group(event)))
+  end)
+end
+
+---@param slot integer
+---@return number gpu, number cpu, number disk, number external
+local function match_of(slot)
+  local row = frame.candidates[slot]
+  return row.gpu_tokens + row.guessed_tokens, row.cpu_tokens, row.disk_tokens, row.external_tokens
+end
+
+---@param slot integer
+---@param tokens number
+local function set_credit(slot, tokens)
+  frame.candidates[slot].credit_tokens = tokens
 end
 
 function drivers.weight(weight)
+  local about = debug.getinfo(weight, "u")
+  local takes_worker = about.isvararg or about.nparams > 1
+
   ---@param tier string
-  ---@param slot integer
+  ---@param worker kvroute.Worker|false
   ---@return number
-  local function worth(tier, slot)
-    local result = weight(tier, workers[slot])
+  local function worth(tier, worker)
+    local result = weight(tier, worker)
     if type(result) ~= "number" or not (result >= 0 and result < INFINITY) then
       raise("weight must return a finite number from 0 up; for '%s' it returned %s", tier,
         describe(result))
@@ -68,40 +119,34 @@ function drivers.weight(weight)
     return result
   end
 
-  -- No local holds a row across a call, since a trace that ended there would have to box it.
-  return function()
-    cover_candidates()
-    local requests = 0
-    for slot = 0, frame.count - 1 do
-      local credit = worth("gpu", slot)
-        * (frame.candidates[slot].gpu_tokens + frame.candidates[slot].guessed_tokens)
-      local cpu, disk = frame.candidates[slot].cpu_tokens, frame.candidates[slot].disk_tokens
-      local external = frame.candidates[slot].external_tokens
-      if cpu + disk + external > 0 then
-        credit = credit + worth("cpu", slot) * cpu + worth("disk", slot) * disk
-          + worth("external", slot) * external
-      end
-      frame.candidates[slot].credit_tokens = credit
-      requests = requests + frame.candidates[slot].active_requests
+  return for_each(function(slot)
+    local worker = takes_worker and worker_at(slot)
+    local gpu, cpu, disk, external = match_of(slot)
+    local credit = worth("gpu", worker) * gpu
+    if cpu + disk + external > 0 then
+      credit = credit + worth("cpu", worker) * cpu + worth("disk", worker) * disk
+        + worth("external", worker) * external
     end
-    frame.fleet_requests = requests
+    set_credit(slot, credit)
+  end)
+end
+
+---@param slot integer
+---@param score any
+local function set_score(slot, score)
+  if score == nil then
+    score = EXCLUDED
+  elseif type(score) ~= "number" or score ~= score then
+    raise("score must return a number, or nil to exclude the worker; it returned %s%s",
+      describe(score), score ~= score and ", as 0/0 does" or "")
   end
+  frame.candidates[slot].score = score
 end
 
 function drivers.score(score)
-  return function()
-    cover_candidates()
-    for slot = 0, frame.count - 1 do
-      local result = score(workers[slot], request)
-      if result == nil then
-        result = EXCLUDED
-      elseif type(result) ~= "number" or result ~= result then
-        raise("score must return a number, or nil to exclude the worker; it returned %s%s",
-          describe(result), result ~= result and ", as 0/0 does" or "")
-      end
-      frame.candidates[slot].score = result
-    end
-  end
+  return for_each(function(slot)
+    set_score(slot, (score(worker_at(slot), request)))
+  end)
 end
 
 ---@param slot integer
@@ -118,39 +163,45 @@ local function list_eligible(list)
   for slot = 0, frame.count - 1 do
     if is_eligible(slot) then
       count = count + 1
-      list[count] = workers[slot]
+      list[count] = worker_at(slot)
     end
   end
-  while list[count + 1] ~= nil do
-    list[#list] = nil
+  for i = #list, count + 1, -1 do
+    list[i] = nil
   end
+end
+
+---@param worker any
+local function set_pick(worker)
+  local is_worker = workers.is_one(worker)
+  local slot = is_worker and workers.slot_of(worker)
+  if not slot or not is_eligible(slot) then
+    raise('pick must return one of its workers, or nil, "a reason"; it returned %s',
+      slot and "a worker that score excluded" or is_worker and "a worker that is no candidate now"
+        or describe(worker))
+  end
+  frame.picked = slot
 end
 
 function drivers.pick(pick)
   local list = {}
   return function()
-    cover_candidates()
     list_eligible(list)
     local worker, reason = pick(list, request)
     if not worker and type(reason) == "string" then
       return reason
     elseif worker == nil and reason == nil then
-      frame.answer = -1
-      return nil
+      frame.picked = -1
+    else
+      set_pick(worker)
     end
-    local slot = views.slot_of(worker)
-    if not slot or not is_eligible(slot) then
-      raise('pick must return one of its workers, or nil, "a reason"; it returned %s',
-        slot and "a worker that score excluded" or describe(worker))
-    end
-    frame.answer = slot
   end
 end
 
 function drivers.finish(finish)
   local outcome = views.outcome
   return function()
-    finish(workers[0], outcome)
+    finish(worker_at(0), outcome)
   end
 end
 

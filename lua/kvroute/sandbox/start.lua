@@ -4,8 +4,13 @@ local Environment = require("kvroute.sandbox.environment")
 local drivers = require("kvroute.sandbox.drivers")
 local mistakes = require("kvroute.sandbox.mistakes")
 local natives = require("kvroute.sandbox.natives")
+local workers = require("kvroute.sandbox.workers")
 
 local raise, randomseed = mistakes.raise, math.randomseed
+
+-- LuaJIT counts each read of a worker's field against `loopunroll`, as a tail call, so at its usual
+-- 15 it would compile only the shortest hooks.
+require("jit.opt").start("loopunroll=100")
 
 local FILES = { "gate.lua", "key.lua", "weight.lua", "score.lua" }
 local HOOKS = { "gate", "key", "group", "weight", "score", "pick", "finish" } -- kvr_hook
@@ -101,6 +106,7 @@ end
 ---@return any ...
 return function()
   randomseed(natives.seed)
+  workers.forget()
   local environment, results = Environment.new(), {}
   for _, file in ipairs(FILES) do
     load_hooks(environment, file, results)

@@ -1,0 +1,181 @@
+-- The workers that hooks are handed: read-only views of the frame's candidates.
+--
+-- A worker has the same view in every call, so policies can compare views and use them as keys.
+
+local ffi = require("ffi")
+local fields = require("kvroute.sandbox.fields")
+local frame = require("kvroute.sandbox.frame")
+local mistakes = require("kvroute.sandbox.mistakes")
+
+local istype, raise_unknown, text = ffi.istype, fields.raise_unknown, fields.text
+local tonumber, tostring = tonumber, tostring
+
+local MOST_RETAINED = 2 * 16384 -- twice KVR_MAX_WORKERS
+local MET_AT_ONCE = 128
+
+local workers = {}
+
+--- A view and its strings last while the policy, `by_slot` or `retained` refers to it.
+local by_serial, by_slot, retained = setmetatable({}, { __mode = "v" }), {}, {}
+---@type table<any, { name: string, key: string, labels: table<string, string> }>
+local details = setmetatable({}, { __mode = "k" })
+
+---@param name string
+---@param view any
+---@return any
+local function detail_field(_, name, view)
+  return details[view][name]
+end
+
+---@type table<string, function>
+local WORKER = {
+  instance_id = function(row)
+    return (tonumber(row.instance_id))
+  end,
+  name = detail_field,
+  key = detail_field,
+  labels = detail_field,
+  dp_rank = fields.number,
+  gpu_tokens = fields.number,
+  cpu_tokens = fields.number,
+  disk_tokens = fields.number,
+  external_tokens = fields.number,
+  cached_tokens = fields.number,
+  guessed_tokens = fields.number,
+  credit_tokens = fields.number,
+  active_requests = fields.number,
+  active_tokens = fields.number,
+  pending_prefill_tokens = fields.number,
+  resident_tokens = fields.number,
+  capacity_tokens = fields.optional,
+  evicted_age_s = fields.optional,
+  engine_running = fields.optional,
+  engine_waiting = fields.optional,
+  engine_kv_usage = fields.optional,
+  engine_age_s = fields.optional,
+  score = fields.optional,
+}
+
+--- Finds a worker that the policy kept from an earlier call.
+---@param view any
+---@return boolean
+local function search(view)
+  for slot = 0, frame.count - 1 do
+    if frame.candidates[slot].serial == view.kvroute_serial then
+      view.kvroute_slot = slot
+      return true
+    end
+  end
+  return false
+end
+
+---@param view any
+---@return boolean
+local function is_present(view)
+  local slot = view.kvroute_slot
+  return (slot < frame.count and frame.candidates[slot].serial == view.kvroute_serial)
+    or search(view)
+end
+
+-- A cdata, unlike a table or a proxy, needs no check of its metatable for each candidate. Nothing
+-- else has the slot's type, so the compiler knows that setting it changes no other figure.
+local Worker = ffi.metatype("struct { const uint64_t kvroute_serial; uint16_t kvroute_slot; }", {
+  __index = function(view, name)
+    local get = WORKER[name]
+    if not get then
+      raise_unknown("worker", WORKER, name)
+    elseif not is_present(view) then
+      mistakes.raise("this worker was kept from an earlier call, and is not in this one; "
+        .. "look for it among pick's workers, or keep the fields that you need")
+    end
+    return (get(frame.candidates[view.kvroute_slot], name, view))
+  end,
+  __newindex = fields.refuse_writes("worker"),
+  __tostring = function(view)
+    return "worker " .. view.key
+  end,
+})
+
+local LABELS = {
+  __newindex = fields.refuse_writes("worker.labels"),
+  __index = function()
+    frame.missed_label = true
+  end,
+}
+
+---@param row any a kvr_candidate
+---@return any view
+local function new_view(row)
+  local view, labels = Worker(row.serial), {}
+  for i = 0, row.label_count - 1 do
+    labels[text(row.labels[i].name) or ""] = text(row.labels[i].value) or ""
+  end
+  local name = tostring(row.instance_id):sub(1, -#"ULL" - 1)
+  local key = name .. "/" .. row.dp_rank
+  details[view] = { name = name, key = key, labels = setmetatable(labels, LABELS) }
+  retained[#retained + 1] = view
+  return view
+end
+
+--- Negative keys are all in a table's hash part, so compiled code has one way to find them.
+---@param slot integer
+---@return number
+local function serial_at(slot)
+  return -tonumber(frame.candidates[slot].serial)
+end
+
+--- Makes the views of many candidates at once, so that this path is seldom taken.
+---@param first integer
+---@return any # the view of the first
+local function meet(first)
+  if #retained >= MOST_RETAINED then
+    retained = {}
+  end
+  for slot = first, math.min(first + MET_AT_ONCE, frame.count) - 1 do
+    local serial = serial_at(slot)
+    by_slot[slot] = by_serial[serial] or new_view(frame.candidates[slot])
+    by_serial[serial] = by_slot[slot]
+  end
+  return by_slot[first]
+end
+jit.off(meet) -- or hooks could be compiled around a worker's first request, and be slow ever after
+
+--- The view of one of the frame's candidates.
+---@param slot integer from 0
+---@return kvroute.Worker
+function workers.at(slot)
+  local view = by_slot[slot]
+  if not view or view.kvroute_serial ~= frame.candidates[slot].serial then
+    view = by_serial[serial_at(slot)] or meet(slot)
+    by_slot[slot] = view
+  end
+  view.kvroute_slot = slot
+  return view
+end
+
+---@param value any
+---@return boolean
+function workers.is_one(value)
+  return (istype(Worker, value))
+end
+
+--- The index of the candidate that a view stands for, or nil.
+---@param view any
+---@return integer?
+function workers.slot_of(view)
+  return is_present(view) and view.kvroute_slot or nil
+end
+
+--- Drops every view, since the next workers may have the same serials.
+function workers.forget()
+  for _, known in ipairs({ by_serial, by_slot }) do
+    for key in pairs(known) do
+      known[key] = nil
+    end
+  end
+  retained = {}
+end
+
+workers.fields = WORKER
+
+return workers
