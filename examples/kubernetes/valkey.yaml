@@ -10,12 +10,20 @@ spec:
     metadata:
       labels: {app: kvroute-valkey}
     spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 999
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
           image: valkey/valkey:8
           args: [--save, ""]
           ports:
             - containerPort: 6379
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
 ---
 apiVersion: v1
 kind: Service
