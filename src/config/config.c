@@ -283,9 +283,8 @@ kvr_status kvr_config_check(const char *path, kvr_error *error) {
     kvr_policy_options options = kvr_config_policy_options(&config);
     const char *directories[] = {config.policies, config.shadow};
     for (size_t i = 0; status == KVR_OK && i < KVR_COUNT(directories); i++) {
-        kvr_policy *policy =
-            directories[i] ? kvr_policy_load(directories[i], &options, error) : NULL;
-        status = directories[i] && !policy ? KVR_EINVAL : KVR_OK;
+        kvr_policy *policy = kvr_policy_load(directories[i], &options, error);
+        status = policy ? KVR_OK : KVR_EINVAL;
         kvr_policy_free(policy);
     }
     kvr_config_free(&config);

@@ -57,20 +57,50 @@ static void load(lua_State *lua, kvr_text source) {
     }
 }
 
-static int run(lua_State *lua) {
-    const kvr_text *source = lua_touserdata(lua, 1);
-    luaL_openlibs(lua);
-    luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF); /* compiled code runs no hook */
-    load(lua, *source);
+/* Pushes what a function of mistakes.lua makes of the source, and of the value on top. */
+static void consult(lua_State *lua, const char *function, kvr_text source) {
+    load(lua, kvr_asset_find("src/config/assets/mistakes.lua"));
+    lua_call(lua, 0, 1);
+    lua_getfield(lua, -1, function);
+    lua_pushlstring(lua, source.data, source.size);
+    lua_pushvalue(lua, -4);
+    lua_call(lua, 2, 1);
+    lua_remove(lua, -2);
+}
+
+static int evaluate(lua_State *lua) {
+    load(lua, *(const kvr_text *)lua_touserdata(lua, 1));
     load(lua, kvr_asset_find("src/config/assets/environment.lua"));
     lua_call(lua, 0, 1);
     lua_setfenv(lua, -2);
     lua_sethook(lua, stop_runaway, LUA_MASKCOUNT, KVR_MAX_CONFIG_STEPS);
     lua_call(lua, 0, 1);
+    return 1;
+}
+
+static int run(lua_State *lua) {
+    const kvr_text *source = lua_touserdata(lua, 1);
+    luaL_openlibs(lua);
+    luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF); /* compiled code runs no hook */
+    lua_pushcfunction(lua, evaluate);
+    lua_pushvalue(lua, 1);
+    int status = lua_pcall(lua, 1, 1, 0);
+    lua_sethook(lua, NULL, 0, 0);
+    if (status != 0) {
+        if (status != LUA_ERRMEM && lua_type(lua, -1) == LUA_TSTRING) {
+            consult(lua, "explain", *source);
+        }
+        lua_error(lua);
+    }
     if (!lua_istable(lua, -1)) {
         lua_pushliteral(lua, "it must return a table, as in: return { workers = {} }");
         lua_error(lua);
     }
+    consult(lua, "find_repeated_key", *source);
+    if (!lua_isnil(lua, -1)) {
+        lua_error(lua);
+    }
+    lua_pop(lua, 1);
     lua_rawseti(lua, LUA_REGISTRYINDEX, 1);
     return 0;
 }

@@ -184,8 +184,9 @@ static bool has_word(kvr_text line, kvr_text word) {
 /* The one line that has both words outside a comment, or else 0. Lua keeps no lines for tables. */
 static size_t find_line(kvr_text source, kvr_text a, kvr_text b) {
     size_t found = 0;
+    char line_end = memchr(source.data, '\n', source.size) ? '\n' : '\r';
     for (size_t number = 1; source.data; number++) {
-        kvr_text line = kvr_text_cut(&source, '\n');
+        kvr_text line = kvr_text_cut(&source, line_end);
         const char *comment = memmem(line.data, line.size, "--", 2);
         line.size = comment ? (size_t)(comment - line.data) : line.size;
         if (has_word(line, a) && has_word(line, b)) {

@@ -8,16 +8,39 @@
 #include "base/status.h"
 #include "base/text.h"
 
-enum { SHOWN_BYTES = 60, LARGEST_NUMBER = 1000000000 };
+enum { SHOWN_BYTES = 60, LEAST_STEM_BYTES = 4, LARGEST_NUMBER = 1000000000 };
 
 static int shown(kvr_text text) {
     return (int)KVR_MIN(text.size, (size_t)SHOWN_BYTES);
 }
 
-/* True if `name` is `word` and then a unit or another word, as "state_interval_s" is. */
+/* True if `name` goes on from `word`, as "index_mb" does from "index" and "policies" from
+ * "policy". */
 static bool continues(const char *name, kvr_text word) {
-    return strlen(name) > word.size && name[word.size] == '_' &&
-           kvr_text_equal((kvr_text){name, word.size}, word);
+    return word.size >= LEAST_STEM_BYTES && strlen(name) > word.size &&
+           memcmp(name, word.data, word.size - 1) == 0;
+}
+
+/* The field's name if `word` is nearly that or its flag; its alias likewise; or NULL. */
+static const char *resemblance(const kvr_field *field, kvr_text word) {
+    const char *names[] = {field->name, field->alias ? field->alias : field->name};
+    const char *close = kvr_text_suggest(word, names, KVR_COUNT(names));
+    return !close && field->flag[0] && kvr_text_suggest(word, field->flag, 1) ? field->name : close;
+}
+
+static const char *suggest(kvr_fields fields, kvr_text word) {
+    const char *close = NULL;
+    const char *longer = NULL;
+    for (size_t i = 0; i < fields.count; i++) {
+        const kvr_field *field = &fields.items[i];
+        const char *rivals[] = {close, resemblance(field, word)};
+        const char *closer = close && rivals[1] ? kvr_text_suggest(word, rivals, 2) : NULL;
+        close = closer ? closer : close ? close : rivals[1];
+        if (continues(field->name, word) && (!longer || strlen(field->name) < strlen(longer))) {
+            longer = field->name;
+        }
+    }
+    return close ? close : longer;
 }
 
 const kvr_field *kvr_fields_find(kvr_fields fields, kvr_text name, kvr_error *error) {
@@ -27,15 +50,7 @@ const kvr_field *kvr_fields_find(kvr_fields fields, kvr_text name, kvr_error *er
             return field;
         }
     }
-    const char *close = NULL;
-    const char *longer = NULL;
-    for (size_t i = 0; error && i < fields.count; i++) {
-        const kvr_field *field = &fields.items[i];
-        const char *rivals[] = {field->name, field->alias ? field->alias : field->name, close};
-        close = kvr_text_suggest(name, rivals, close ? 3 : 2);
-        longer = !longer && continues(field->name, name) ? field->name : longer;
-    }
-    close = close ? close : longer;
+    const char *close = error ? suggest(fields, name) : NULL;
     kvr_error_set(error, "unknown key '%.*s'; %s%s%s", shown(name), name.data,
                   close ? "did you mean '" : "docs/operating.md lists the keys", close ? close : "",
                   close ? "'?" : "");

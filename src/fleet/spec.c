@@ -194,13 +194,26 @@ kvr_status kvr_spec_set(kvr_spec *spec, const char *name, kvr_text value, kvr_er
     return set_word(spec, kvr_text_of(name), value, error);
 }
 
+static kvr_text trimmed(kvr_text text) {
+    while (text.size > 0 && text.data[0] == ' ') {
+        text = (kvr_text){text.data + 1, text.size - 1};
+    }
+    while (text.size > 0 && text.data[text.size - 1] == ' ') {
+        text.size--;
+    }
+    return text;
+}
+
 kvr_status kvr_spec_parse(kvr_spec *spec, kvr_text text, kvr_error *error) {
     kvr_status status = KVR_OK;
     for (bool first = true; status == KVR_OK && text.data; first = false) {
-        kvr_text item = kvr_text_cut(&text, ',');
+        kvr_text item = trimmed(kvr_text_cut(&text, ','));
         kvr_text word = item;
         kvr_text name = kvr_text_cut(&word, '=');
         bool is_url = first && (!word.data || (name.size > 0 && memchr(name.data, ':', name.size)));
+        if (!first && !word.data && memchr(item.data, ':', item.size)) {
+            return kvr_fail(error, KVR_EINVAL, "it has two addresses; give each worker by itself");
+        }
         status =
             is_url ? kvr_spec_set(spec, "url", item, error) : set_word(spec, name, word, error);
     }

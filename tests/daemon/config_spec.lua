@@ -65,6 +65,34 @@ describe("the configuration", function()
     assert.matches(":3: lisen: ", select(2, scene.refusal({ "--config", broken })))
   end)
 
+  it("is checked by kvroute check, with the policies that it names", function()
+    local function check(source, files)
+      return process.run({ process.binary("kvroute"), "check", config_file(source, files) })
+    end
+    local sound = [==[
+      local seed = { a = "{ a = 1, a = 2, \" “", b = { a = 1 }, c = [[ , a = ]] } -- , a = 3
+      string.find = nil
+      return { seed = seed.b.a, workers = { "http://localhost:1, model=m , drain" } }]==]
+    assert.equal(0, (check(sound)))
+
+    local policy = process.temp_dir({ ["score.lua"] = "\nreturn { score = 1 + }" })
+    for source, complaint in pairs({
+      ["return {\nlisen = 1 }"] = "kvroute.lua:2: lisen: unknown key 'lisen'; did you mean",
+      [("return { shadow = %q }"):format(policy)] = "score.lua:2:",
+      ["return { policy_time_limit_s = 5000 }"] = "time limit",
+    }) do
+      local status, _, errors = check(source)
+      assert.equal(1, status, source)
+      assert.matches(complaint, errors, 1, true)
+    end
+  end)
+
+  it("reads a pipe once, and leaves it alone on a reload", function()
+    local command = 'exec "$0" "$@" < <(echo "return { seed = 1 }")'
+    local router = scene.router({ "--config", "/dev/stdin", prefix = { "bash", "-c", command } })
+    assert.equal("ok", router:call("POST", "/reload").status)
+  end)
+
   it("is refused with the place of a mistake, and a suggestion", function()
     local address = scene.address()
     local function keys(text) return "return {\n" .. text .. "\n}" end
@@ -91,6 +119,16 @@ describe("the configuration", function()
       [second("{ instance_id = 2^60 }")] = ":4: workers[2].instance_id: expected a whole number",
       [second("{ labels = { a = {} } }")] = ":4: workers[2].labels.a: expected a string",
       [second("true")] = "workers[2]: expected a URL or a table",
+      [keys("shutdown_timeout = 1")] = "did you mean 'shutdown_s'?",
+      [keys("policy = 'x'")] = "did you mean 'policies'?",
+      [keys("workers = {},\nworkers = {}")] = ":3: 'workers' is set twice, first on line 2",
+      [second("{ model = 'a', --[[ } ]] model = 'b' }")] = ":4: 'model' is set twice",
+      [second("'http://HOST,http://HOST'")] = ":4: workers[2]: it has two addresses",
+      [keys("listen = “x”")] = ":2: there is a curly quote here",
+      [keys("\194\160 seed = 1")] = ":2: there is a no-break space here",
+      ["\255\254r\0e\0t\0"] = "saved as UTF-16",
+      ['{ "listen": "x" }'] = "it must be Lua that ends in return {",
+      ["return {\r\rlisen = 1 }"] = ":3: lisen: ",
       ["return {"] = ":1: unexpected symbol",
       ["listen = 'x'"] = ":1: 'listen' is a global",
       ["local unused = 1"] = ": it must return a table",

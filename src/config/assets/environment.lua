@@ -1,17 +1,24 @@
 -- What a configuration file can see. It has no pcall, so it cannot outlive its limit on steps.
 
+--- So that what a file does to a library does not reach the code that checks it afterwards.
+---@param library table
+---@return table
+local function view(library)
+  return setmetatable({}, { __index = library })
+end
+
 ---@type table<string, any>
 local environment = {
   assert = assert,
   error = error,
   ipairs = ipairs,
-  math = math,
+  math = view(math),
   next = next,
   os = { getenv = os.getenv },
   pairs = pairs,
   select = select,
-  string = string,
-  table = table,
+  string = view(string),
+  table = view(table),
   tonumber = tonumber,
   tostring = tostring,
   type = type,
