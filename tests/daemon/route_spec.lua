@@ -40,15 +40,16 @@ describe("POST /route", function()
     assert.same({ "route", 2, 8, 2 }, { kept.via, kept.instance_id, kept.cached_tokens, #kept.candidates })
   end)
 
-  it("keeps the last 1,024 decisions, and lists the newest first", function()
-    local router, ids = scene.router(), {}
+  it("keeps the last kept_decisions, and lists the newest first", function()
+    local files = process.temp_dir({ ["kvroute.lua"] = "return { kept_decisions = 4 }" })
+    local router, ids = scene.router({ "--config", files .. "/kvroute.lua" }), {}
     scene.rank(router, 1)
-    for i = 1, 1025 do
+    for i = 1, 5 do
       ids[i] = router:route({ i }).decision_id
     end
 
     local listed = router:call("GET", "/decisions?limit=2")
-    assert.same({ ids[1025], ids[1024], 2 }, { listed[1].id, listed[2].id, #listed })
+    assert.same({ ids[5], ids[4], 2 }, { listed[1].id, listed[2].id, #listed })
     assert.equal(200, router:request("GET", "/decisions/" .. ids[2]).status)
     assert.equal(404, router:request("GET", "/decisions/" .. ids[1]).status)
     assert.equal(404, router:request("GET", "/decisions/nonsense").status)

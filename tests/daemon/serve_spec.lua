@@ -35,13 +35,18 @@ describe("kvroute serve", function()
     assert.matches(address, errors, 1, true)
   end)
 
-  it("holds clients to the configured limits", function()
-    local source = "return { max_body_mb = 1, idle_s = 0.05 }"
-    local router = scene.router({ "--config", process.temp_dir({ c = source }) .. "/c" })
+  it("measures the loop's stalls", function()
+    local source = "return { score = function(_, r) while r.session == 'spin' do end return 1 end }"
+    local router = scene.router({ "--policies", process.temp_dir({ ["score.lua"] = source }) })
+    scene.rank(router, 1)
+    local function long_stalls()
+      local count = router:metric("kvroute_loop_stall_seconds_count")
+      return count - router:metric("kvroute_loop_stall_seconds_bucket", 'le="0.02"')
+    end
 
-    assert.equal(413, router:request("POST", "/query", (" "):rep(2 ^ 20 + 1)).status)
-    assert.equal(1, router:metric("kvroute_http_refusals_total", "control", "body_too_large"))
-    assert.same({ nil, "closed" }, { assert(http.connect(router.port)):read() })
+    router:route({}, { session = "spin" }) -- until the policy's time limit, of 50 ms
+    assert.is_true(router:metric("kvroute_loop_longest_stall_seconds") > 0.02)
+    assert.is_true(long_stalls() >= 1)
   end)
 
   it("logs JSON lines on request, in which a name stays text", function()

@@ -4,6 +4,7 @@
 local Daemon = require("tests.support.daemon")
 local Engine = require("tests.support.engine")
 local events = require("tests.support.events")
+local http = require("tests.support.http")
 local openapi = require("tests.support.openapi")
 local process = require("tests.support.process")
 local socket = require("socket")
@@ -50,6 +51,33 @@ end
 function scene.address()
   local listener = assert(socket.bind("127.0.0.1", 0))
   return "127.0.0.1:" .. select(2, own(listener, listener.close):getsockname())
+end
+
+function scene.connection(router)
+  local connection = assert(http.connect(router.port))
+  return own(connection, connection.close)
+end
+
+--- A `prefix` that caps the data of a process. A sanitizer's own would pass any cap.
+function scene.memory_cap(mb)
+  local is_sanitized = process.read_file(process.binary("kvroute")):find("__asan_init", 1, true)
+  return is_sanitized and {} or { "prlimit", ("--data=%d"):format(mb * 2 ^ 20) }
+end
+
+--- A configuration of the workers 1 to `count`, which all bind one socket. `edit` is Lua that may
+--- change the `worker` numbered `i`.
+function scene.fleet_file(count, edit)
+  local directory = process.temp_dir()
+  local source = [[
+    local workers = {}
+    for i = 1, %d do
+      local worker = { instance_id = i, model = "m", events = %q, bind = true, topic = "t" .. i }
+      %s
+      workers[i] = worker
+    end
+    return { workers = workers }]]
+  source = source:format(count, "ipc://" .. directory .. "/events", edit or "")
+  return process.write_file(directory .. "/kvroute.lua", source)
 end
 
 --- Registers a publisher as a rank. Its `deliver` sends a batch and waits until queries see it.
