@@ -17,7 +17,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla
-                    -Wstrict-prototypes -Wmissing-prototypes -Wno-format-truncation -Werror)
+                    -Wstrict-prototypes -Wmissing-prototypes -Werror
+                    $<$<C_COMPILER_ID:GNU>:-Wno-format-truncation>)
 if(KVR_SANITIZE OR KVR_FUZZ)
   add_compile_options(-O1 -UNDEBUG -fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)

@@ -288,6 +288,7 @@ typedef struct {
     double engine_report_s; /* when an engine's own figures become unknown; 0 is 5 */
     /* Reservation ids count up from here. A random start keeps two routers' ids apart. */
     uint64_t reservation_base;
+    uint32_t max_reservations; /* open at once; 0 is 1,048,576 */
 } kvr_router_options;
 
 /* A label or a header. */

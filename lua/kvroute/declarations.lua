@@ -184,6 +184,7 @@ typedef struct {
     double confirm_s;
     double engine_report_s;
     uint64_t reservation_base;
+    uint32_t max_reservations;
 } kvr_router_options;
 typedef struct {
     kvr_text name;

@@ -188,7 +188,7 @@ static kvr_status choose(const inquiry *work, kvr_decision *decision) {
 kvr_status kvr_router_route(kvr_router *router, const kvr_request *request,
                             kvr_decision *decision) {
     *decision = (kvr_decision){0};
-    if (request->reserve && router->ledger.open.count >= KVR_MAX_RESERVATIONS) {
+    if (request->reserve && router->ledger.open.count >= router->options.max_reservations) {
         return KVR_ELIMIT;
     }
     inquiry work = {.router = router, .request = request};

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/bounds.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "router/ledger.h"
@@ -16,6 +17,9 @@ static void set_options(kvr_router *router, kvr_router_options given) {
     given.index_bytes = given.index_bytes > 0 ? given.index_bytes : UINT64_C(8) << 30;
     given.reservation_s = or_default(given.reservation_s, 600);
     given.engine_report_s = or_default(given.engine_report_s, 5);
+    if (given.max_reservations == 0) {
+        given.max_reservations = KVR_MAX_RESERVATIONS;
+    }
     router->options = given;
     router->ledger.last_id = given.reservation_base;
     router->guesses.max_bytes = given.guess_bytes > 0 ? given.guess_bytes : 32 << 20;
