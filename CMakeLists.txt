@@ -30,7 +30,8 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-pkg_search_module(MSGPACK REQUIRED IMPORTED_TARGET msgpack-c msgpack)
+# Debian 13's msgpack-c.pc names a relative include path, which CMake refuses.
+find_library(MSGPACK_LIBRARY NAMES msgpack-c msgpackc REQUIRED)
 pkg_check_modules(LUAJIT REQUIRED IMPORTED_TARGET luajit)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(NETWORK REQUIRED IMPORTED_TARGET libzmq libevent hiredis)
@@ -65,7 +66,7 @@ add_custom_command(
 
 add_library(kvr_core STATIC ${library_sources} assets.c)
 target_include_directories(kvr_core PUBLIC src)
-target_link_libraries(kvr_core PUBLIC PkgConfig::MSGPACK PkgConfig::LUAJIT PkgConfig::XXHASH
+target_link_libraries(kvr_core PUBLIC ${MSGPACK_LIBRARY} PkgConfig::LUAJIT PkgConfig::XXHASH
                       Threads::Threads ${CMAKE_DL_LIBS} m)
 set_source_files_properties(src/base/status.c PROPERTIES
                             COMPILE_DEFINITIONS KVR_VERSION="${PROJECT_VERSION}")
