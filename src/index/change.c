@@ -1,10 +1,12 @@
 /* change.c: a batch is applied in three steps. Hashes are placed, then copies are counted in the
  * engine's order, and only then are hashes with no copy forgotten: a host store can follow the
- * GPU's removal of the same block, and it names the block by hash alone. */
+ * GPU's removal of the same block, and it names the block by hash alone. A hash that no store of
+ * the batch names need not wait for the third step. */
 #include "index/change.h"
 
 #include "base/bounds.h"
 #include "base/text.h"
+#include "index/filter.h"
 #include "index/place.h"
 
 enum {
@@ -20,6 +22,7 @@ typedef struct {
     kvr_rank *rank;
     kvr_change *changes;
     uint32_t count;
+    kvr_filter *named;   /* the hashes that its stores name, if it has removals */
     uint64_t prefetched; /* the position of the first hash that was not */
     uint64_t shed_blocks;
     bool uncounted; /* some store may have entered a hash without a copy */
@@ -256,6 +259,19 @@ static void apply_store(batch *work, const kvr_change *store) {
 
 /* ---- Removals ---- */
 
+static void list_named(const batch *work, uint64_t stored_blocks) {
+    kvr_filter_reset(work->named, stored_blocks);
+    for (uint32_t at = 0; at < work->count; at++) {
+        if (work->changes[at].action == KVR_DO_STORE) {
+            const kvr_event *store = work->changes[at].event;
+            kvr_filter_add(work->named, store->parent);
+            for (uint32_t i = 0; i < store->hash_count; i++) {
+                kvr_filter_add(work->named, store->hashes[i]);
+            }
+        }
+    }
+}
+
 static void apply_removal(batch *work, kvr_change *removal) {
     const kvr_event *event = removal->event;
     if (!kvr_rank_find_group(work->rank, event->has_group ? event->group_idx : 0,
@@ -273,16 +289,23 @@ static void apply_removal(batch *work, kvr_change *removal) {
                 break;
             }
         }
+        if (!kvr_filter_may_have(work->named, event->hashes[i])) {
+            kvr_shelf_forget(shelf, entry);
+        }
     }
 }
 
-static void forget(const batch *work) {
+static void forget_named(const batch *work) {
+    kvr_shelf *shelf = work->rank->shelf;
     bool stores_too = work->uncounted || work->shed_blocks > 0;
     for (uint32_t at = 0; at < work->count; at++) {
-        const kvr_change *change = &work->changes[at];
-        if (change->action == KVR_DO_REMOVE || (change->action == KVR_DO_STORE && stores_too)) {
-            for (uint32_t i = 0; i < change->event->hash_count; i++) {
-                kvr_shelf_forget(work->rank->shelf, change->event->hashes[i]);
+        const kvr_event *event = work->changes[at].event;
+        bool is_removal = work->changes[at].action == KVR_DO_REMOVE;
+        if (is_removal || (work->changes[at].action == KVR_DO_STORE && stores_too)) {
+            for (uint32_t i = 0; i < event->hash_count; i++) {
+                if (!is_removal || kvr_filter_may_have(work->named, event->hashes[i])) {
+                    kvr_shelf_forget(shelf, kvr_table_find(&shelf->entries, event->hashes[i]));
+                }
             }
         }
     }
@@ -292,11 +315,14 @@ static void forget(const batch *work) {
 
 /* Takes changes that have no clear among them. Returns how many blocks it shed. */
 static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t count) {
-    batch work = {.rank = rank, .changes = changes, .count = count};
+    kvr_filter named;
+    batch work = {.rank = rank, .changes = changes, .count = count, .named = &named};
+    bool removes = false;
     uint64_t stored_blocks = 0;
     bool in_order = true;
     for (uint32_t at = 0; at < count; at++) {
         changes[at].places = false;
+        removes |= changes[at].action == KVR_DO_REMOVE;
         if (changes[at].action == KVR_DO_STORE) {
             learn(&work, &changes[at]);
         }
@@ -307,6 +333,9 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
     }
     if (!rank->shelf && (stored_blocks == 0 || !kvr_rank_open(rank))) {
         return stored_blocks;
+    }
+    if (removes) {
+        list_named(&work, stored_blocks);
     }
     if (!in_order) {
         place_ahead(&work);
@@ -319,7 +348,7 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
             apply_removal(&work, &changes[at]);
         }
     }
-    forget(&work);
+    forget_named(&work);
     kvr_shelf_weigh(rank->shelf);
     return work.shed_blocks;
 }

@@ -141,8 +141,7 @@ bool kvr_shelf_take_copy(kvr_shelf *shelf, kvr_entry *entry, uint32_t row) {
     return copies > 0;
 }
 
-void kvr_shelf_forget(kvr_shelf *shelf, uint64_t hash) {
-    kvr_entry *entry = kvr_table_find(&shelf->entries, hash);
+void kvr_shelf_forget(kvr_shelf *shelf, kvr_entry *entry) {
     if (entry && !kvr_entry_has_copies(entry)) {
         kvr_stock_unpin(shelf->stock, entry->value);
         kvr_table_remove(&shelf->entries, entry);

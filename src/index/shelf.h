@@ -120,7 +120,7 @@ bool kvr_shelf_add_copies(kvr_shelf *shelf, kvr_entry *entry, uint32_t row, uint
 /* False if the row has none. The entry stays, even with no copy left. */
 bool kvr_shelf_take_copy(kvr_shelf *shelf, kvr_entry *entry, uint32_t row);
 
-/* Removes the hash if it has no copy. */
-void kvr_shelf_forget(kvr_shelf *shelf, uint64_t hash);
+/* Removes the entry if it has no copy. Accepts NULL. */
+void kvr_shelf_forget(kvr_shelf *shelf, kvr_entry *entry);
 
 #endif
