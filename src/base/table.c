@@ -9,8 +9,19 @@ enum {
     MAX_DEPTH = 22
 };
 
+/* Stands in for the slots of a segment that a sweep has emptied. It is never written. */
+static kvr_slot no_slots[1];
+
 static bool is_crowded(const kvr_segment *segment) {
-    return segment->count >= segment->mask - segment->mask / 5 - 1;
+    return segment->count + 1 >= segment->mask - segment->mask / 5;
+}
+
+static void release(kvr_table *table, kvr_segment *segment) {
+    if (segment->slots != no_slots) {
+        table->bytes -= ((size_t)segment->mask + 1) * sizeof(kvr_slot);
+        free(segment->slots);
+        *segment = (kvr_segment){.slots = no_slots, .depth = segment->depth};
+    }
 }
 
 static void put(kvr_segment *segment, kvr_slot slot) {
@@ -73,9 +84,9 @@ static bool enlarge(kvr_table *table, kvr_segment *segment) {
             put(&larger, segment->slots[i]);
         }
     }
-    free(segment->slots);
+    release(table, segment);
     *segment = larger;
-    table->bytes += size * sizeof(kvr_slot);
+    table->bytes += 2 * size * sizeof(kvr_slot);
     return true;
 }
 
@@ -197,6 +208,9 @@ bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit
             table->count--;
         }
     }
+    if (segment->count == 0) {
+        release(table, segment);
+    }
     *cursor = (*cursor | ((UINT64_C(1) << (32 - segment->depth)) - 1)) + 1;
     if (table->count == 0) {
         kvr_table_free(table);
@@ -206,7 +220,7 @@ bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit
 
 void kvr_table_free(kvr_table *table) {
     for (uint32_t i = 0; i < table->segment_count; i++) {
-        free(table->segments[i].slots);
+        release(table, &table->segments[i]);
     }
     free(table->segments);
     free(table->directory);

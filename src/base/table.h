@@ -107,8 +107,9 @@ void kvr_table_delete(kvr_table *table, uint64_t key);
 /* May change the slot's payload, but nothing else in the table. Returns false to remove it. */
 typedef bool (*kvr_table_visitor)(void *context, kvr_slot *slot);
 
-/* Visits one segment, and returns true if more are left. Start with a cursor of 0. The table may
- * change between calls: a key that is there throughout is still visited exactly once. */
+/* Visits one segment, frees it if that empties it, and returns true if more are left. Start with a
+ * cursor of 0. The table may change between calls: a key that is there throughout is still visited
+ * exactly once. */
 bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit, void *context);
 
 /* Leaves it empty and ready for use. */

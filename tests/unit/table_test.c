@@ -55,10 +55,35 @@ TEST(a_sweep_visits_each_key_once_while_the_table_grows) {
     kvr_table_free(&table);
 }
 
+static bool keep_key_zero(void *context, kvr_slot *slot) {
+    (void)context;
+    return slot->key == 0;
+}
+
+TEST(a_sweep_frees_the_segments_that_it_empties_and_they_grow_again) {
+    kvr_table table = {0};
+    for (uint32_t round = 1; round <= 2; round++) {
+        for (uint64_t key = 1; key <= KEYS; key++) {
+            assert_non_null(kvr_table_insert(&table, key % KEYS, round));
+        }
+        for (uint64_t key = 1; key < KEYS; key++) {
+            assert_int_equal(kvr_table_find(&table, key)->value, round);
+        }
+        size_t full_bytes = table.bytes;
+        for (uint64_t cursor = 0; kvr_table_sweep(&table, &cursor, keep_key_zero, NULL);) {
+        }
+        assert_int_equal(table.count, 1);
+        assert_null(kvr_table_find(&table, 1));
+        assert_in_range(table.bytes, 1, full_bytes / 10);
+    }
+    kvr_table_free(&table);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(agrees_with_an_array_and_returns_its_memory),
         cmocka_unit_test(a_sweep_visits_each_key_once_while_the_table_grows),
+        cmocka_unit_test(a_sweep_frees_the_segments_that_it_empties_and_they_grow_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
