@@ -522,7 +522,8 @@ void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
 kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uint32_t count);
 
 /* While hidden, what its stream has taught earns no credit, though events still apply. This is for
- * a restored worker, until the stream is known to have gone on unbroken. */
+ * a restored worker, until the stream is known to have gone on unbroken. Hiding it also voids the
+ * guesses that it has. */
 void kvr_worker_set_hidden(kvr_worker *worker, bool hidden);
 
 /* Load that was booked elsewhere, such as by other replicas. Policies see the sum. */

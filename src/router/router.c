@@ -82,28 +82,31 @@ static uint64_t ask_key(void *policy, kvr_text model, kvr_text lora_name, kvr_te
     return kvr_policy_key(policy, model, lora_name, cache_salt);
 }
 
-void kvr_router_set_policy(kvr_router *router, kvr_policy *policy) {
-    if (!policy || policy == router->policy) {
-        return;
+kvr_policy *kvr_router_swap_policy(kvr_router *router, kvr_policy *policy) {
+    kvr_policy *before = router->policy;
+    if (!policy || policy == before) {
+        return NULL;
     }
-    if (router->policy) {
-        add_policy_errors(router->policy, router->totals.policy_errors);
-        kvr_policy_free(router->policy);
+    if (before) {
+        add_policy_errors(before, router->totals.policy_errors);
     }
     router->policy = policy;
     kvr_policy_set_time(policy, kvr_router_now(router));
     kvr_identities_set_key(&router->index->stock.identities, ask_key, policy);
     kvr_identities_regroup(&router->index->stock.identities);
+    return before;
+}
+
+void kvr_router_set_policy(kvr_router *router, kvr_policy *policy) {
+    kvr_policy_free(kvr_router_swap_policy(router, policy));
 }
 
 kvr_policy *kvr_router_policy(kvr_router *router) {
     return router->policy;
 }
 
-void kvr_router_set_shadow(kvr_router *router, kvr_policy *policy) {
-    if (policy != router->shadow) {
-        kvr_policy_free(router->shadow);
-    }
+kvr_policy *kvr_router_swap_shadow(kvr_router *router, kvr_policy *policy) {
+    kvr_policy *before = policy != router->shadow ? router->shadow : NULL;
     router->shadow = policy;
     if (policy) {
         kvr_policy_info info;
@@ -111,6 +114,11 @@ void kvr_router_set_shadow(kvr_router *router, kvr_policy *policy) {
         router->shadow_picks = info.defined[KVR_HOOK_PICK];
         kvr_policy_set_time(policy, kvr_router_now(router));
     }
+    return before;
+}
+
+void kvr_router_set_shadow(kvr_router *router, kvr_policy *policy) {
+    kvr_policy_free(kvr_router_swap_shadow(router, policy));
 }
 
 kvr_policy *kvr_router_shadow(kvr_router *router) {

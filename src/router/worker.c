@@ -135,6 +135,9 @@ static void for_each_fed(kvr_worker *worker, void (*act)(kvr_worker *fed)) {
 }
 
 void kvr_worker_set_hidden(kvr_worker *worker, bool hidden) {
+    if (hidden && !worker->hidden) {
+        for_each_fed(worker, kvr_worker_void_guesses);
+    }
     worker->hidden = hidden;
     for (size_t at = 1; at <= worker->feeds.count; at++) {
         kvr_worker *fed = fed_at(worker, at);

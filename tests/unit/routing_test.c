@@ -162,6 +162,26 @@ TEST(guesses_go_with_a_failure_a_clear_or_a_restart) {
     assert_tokens(seen(worker, request).guessed_tokens, 0);
 }
 
+TEST(doubt_about_a_stream_voids_only_the_guesses_from_before) {
+    kvr_request request = request_for(&first, 512);
+    serve(worker, request);
+    kvr_worker_set_hidden(worker, true);
+    assert_tokens(seen(worker, request).guessed_tokens, 0);
+    serve(worker, request);
+    kvr_worker_set_hidden(worker, true);
+    assert_tokens(seen(worker, request).guessed_tokens, 512);
+}
+
+TEST(reservations_past_the_limit_are_refused_until_one_ends) {
+    restage(&(kvr_router_options){.max_reservations = 1}, NULL);
+    kvr_request request = request_for(&first, 100);
+    uint64_t id = book(worker, request);
+    request.reserve = true;
+    assert_int_equal(kvr_router_route(router, &request, &(kvr_decision){0}), KVR_ELIMIT);
+    assert_int_equal(kvr_router_finish(router, id, NULL), KVR_OK);
+    assert_int_not_equal(book(worker, request), 0);
+}
+
 TEST(a_chat_follows_its_own_history_by_text) {
     char system[4001];
     memset(system, 's', sizeof system);
@@ -220,6 +240,8 @@ int main(void) {
         STAGED(a_routed_prompt_is_a_guess_until_events_had_time_to_confirm_it),
         STAGED(a_blind_worker_keeps_its_guesses_long),
         STAGED(guesses_go_with_a_failure_a_clear_or_a_restart),
+        STAGED(doubt_about_a_stream_voids_only_the_guesses_from_before),
+        STAGED(reservations_past_the_limit_are_refused_until_one_ends),
         STAGED(a_chat_follows_its_own_history_by_text),
         STAGED(the_oldest_guesses_make_room),
         STAGED(a_shadow_is_compared_but_decides_nothing),
