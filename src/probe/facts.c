@@ -96,21 +96,11 @@ static void read_string(kvr_json *json, char **field) {
     kvr_buf_free(&storage);
 }
 
-/* Moves to the object's next member that is not null. */
-static bool next_member(kvr_json *json, kvr_text *name) {
-    while (kvr_json_member(json, name)) {
-        if (!kvr_json_null(json)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static void read_model(kvr_json *json, kvr_facts *facts, kvr_served_model *model) {
     kvr_json bookmark = *json;
     replace(json, &model->json, kvr_json_skip(&bookmark));
     kvr_json_object(json);
-    for (kvr_text name; next_member(json, &name);) {
+    for (kvr_text name; kvr_json_given_member(json, &name);) {
         if (kvr_text_is(name, "id")) {
             read_string(json, &model->name);
         } else if (kvr_text_is(name, "parent")) {
@@ -172,7 +162,7 @@ static bool is_bound(const char *endpoint) {
 static void read_source(kvr_json *json, kvr_facts *facts, kvr_engine_rank *rank, const char *host) {
     bool enabled = true;
     kvr_json_object(json);
-    for (kvr_text name; next_member(json, &name);) {
+    for (kvr_text name; kvr_json_given_member(json, &name);) {
         if (kvr_text_is(name, "endpoint")) {
             read_string(json, &rank->endpoint);
         } else if (kvr_text_is(name, "replay_endpoint")) {
@@ -204,7 +194,7 @@ kvr_status kvr_facts_read_sources(kvr_facts *facts, kvr_text text, const char *h
     kvr_json json;
     kvr_json_start(&json, text);
     kvr_json_object(&json);
-    for (kvr_text name; next_member(&json, &name);) {
+    for (kvr_text name; kvr_json_given_member(&json, &name);) {
         uint64_t number;
         bool is_rank = kvr_text_to_u64(name, &number) && number <= UINT32_MAX;
         kvr_engine_rank *rank = is_rank ? kvr_facts_rank(facts, (uint32_t)number) : NULL;
@@ -226,7 +216,7 @@ typedef struct {
 
 static void read_kv_events(kvr_json *json, sglang_events *events) {
     kvr_json_object(json);
-    for (kvr_text name; next_member(json, &name);) {
+    for (kvr_text name; kvr_json_given_member(json, &name);) {
         if (kvr_text_is(name, "endpoint_port_base")) {
             events->port = kvr_json_u32(json);
         } else if (kvr_text_is(name, "replay_endpoint_port_base")) {
@@ -263,7 +253,7 @@ kvr_status kvr_facts_read_server_info(kvr_facts *facts, kvr_text text, const cha
     kvr_json json;
     kvr_json_start(&json, text);
     kvr_json_object(&json);
-    for (kvr_text name; next_member(&json, &name);) {
+    for (kvr_text name; kvr_json_given_member(&json, &name);) {
         if (kvr_text_is(name, "kv_events")) {
             read_kv_events(&json, &events);
         } else if (kvr_text_is(name, "dp_size")) {

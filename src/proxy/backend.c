@@ -43,6 +43,11 @@ static kvr_backend *attach(struct event_base *base, kvr_instance *instance) {
     return backend;
 }
 
+const kvr_backend *kvr_backend_of(const kvr_instance *instance) {
+    static const kvr_backend unused;
+    return instance->proxy_state ? instance->proxy_state : &unused;
+}
+
 kvr_backend *kvr_backend_hold(struct event_base *base, kvr_instance *instance) {
     kvr_backend *backend = instance->proxy_state ? instance->proxy_state : attach(base, instance);
     if (backend) {

@@ -58,6 +58,9 @@ typedef struct {
     double reported_tokens;
 } kvr_hit_report;
 
+/* For reading. An instance that has had no request yet gets one that is all zeros. */
+const kvr_backend *kvr_backend_of(const kvr_instance *instance);
+
 /* Finds or makes the instance's backend, and holds it for the caller. NULL if memory ran out. */
 kvr_backend *kvr_backend_hold(struct event_base *base, kvr_instance *instance);
 

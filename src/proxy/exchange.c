@@ -54,7 +54,7 @@ static void account(kvr_exchange *exchange, kvr_try outcome) {
         /* Without usage, a stream's pieces are the best count of its tokens. */
         double output_tokens =
             isnan(ending.output_tokens) ? (double)attempt->usage.piece_count : ending.output_tokens;
-        kvr_trace_add(proxy->trace, &exchange->trace_line, (uint64_t)output_tokens);
+        kvr_recorder_add(proxy->recorder, &exchange->trace_line, (uint64_t)output_tokens);
     }
     kvr_router_set_time(proxy->options.router, kvr_now_s());
     kvr_router_finish(proxy->options.router, attempt->reservation_id, &ending);

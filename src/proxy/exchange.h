@@ -15,7 +15,7 @@
 #include "proxy/errors.h"
 #include "proxy/memo.h"
 #include "proxy/order.h"
-#include "proxy/trace.h"
+#include "proxy/recorder.h"
 #include "proxy/usage.h"
 
 enum {
@@ -57,7 +57,7 @@ struct kvr_proxy {
     kvr_catalog catalog;
     kvr_memo tokens;    /* by the digest of a request */
     kvr_memo responses; /* the kvr_home of each response id */
-    kvr_trace *trace;
+    kvr_recorder *recorder;
     kvr_list exchanges;
     kvr_list waiting; /* those of them whose model no engine has listed */
     struct event *await_timer;

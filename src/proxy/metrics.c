@@ -2,19 +2,18 @@
 #include "proxy/exchange.h"
 
 kvr_proxy_hits kvr_proxy_get_hits(const kvr_proxy *proxy, const kvr_instance *instance) {
-    const kvr_backend *backend = instance ? instance->proxy_state : NULL;
-    return backend ? backend->hits : instance ? (kvr_proxy_hits){0} : proxy->hits;
+    return instance ? kvr_backend_of(instance)->hits : proxy->hits;
 }
 
 const char *kvr_proxy_warning(const kvr_instance *instance) {
-    const kvr_backend *backend = instance->proxy_state;
-    return backend ? backend->warning : NULL;
+    return kvr_backend_of(instance)->warning;
 }
 
 /* Two instances can share a URL, so the id is a label too. */
-#define WORKER "worker", backend->name, "instance_id", backend->instance->id_text
+#define WORKER "worker", instance->name, "instance_id", instance->id_text
 
-static void write_tries(kvr_prom *prom, const kvr_backend *backend) {
+static void write_tries(kvr_prom *prom, const kvr_instance *instance) {
+    const kvr_backend *backend = kvr_backend_of(instance);
     static const char *const outcomes[] = {"ok",        "client_error", "engine_error",
                                            "cancelled", "truncated",    "unanswered"};
     for (size_t i = 0; i < KVR_TRY_COUNT; i++) {
@@ -23,22 +22,26 @@ static void write_tries(kvr_prom *prom, const kvr_backend *backend) {
     }
 }
 
-static void write_prompts(kvr_prom *prom, const kvr_backend *backend) {
+static void write_prompts(kvr_prom *prom, const kvr_instance *instance) {
+    const kvr_backend *backend = kvr_backend_of(instance);
     kvr_prom_sample(prom, KVR_LABELS(WORKER), (double)backend->hits.prompt_tokens);
 }
 
-static void write_hits(kvr_prom *prom, const kvr_backend *backend) {
+static void write_hits(kvr_prom *prom, const kvr_instance *instance) {
+    const kvr_backend *backend = kvr_backend_of(instance);
     const kvr_proxy_hits *hits = &backend->hits;
     kvr_prom_sample(prom, KVR_LABELS(WORKER, "kind", "best"), (double)hits->best_tokens);
     kvr_prom_sample(prom, KVR_LABELS(WORKER, "kind", "predicted"), (double)hits->predicted_tokens);
     kvr_prom_sample(prom, KVR_LABELS(WORKER, "kind", "reported"), (double)hits->reported_tokens);
 }
 
-static void write_warning(kvr_prom *prom, const kvr_backend *backend) {
+static void write_warning(kvr_prom *prom, const kvr_instance *instance) {
+    const kvr_backend *backend = kvr_backend_of(instance);
     kvr_prom_sample(prom, KVR_LABELS(WORKER), backend->warning != NULL);
 }
 
-static void write_first_outputs(kvr_prom *prom, const kvr_backend *backend) {
+static void write_first_outputs(kvr_prom *prom, const kvr_instance *instance) {
+    const kvr_backend *backend = kvr_backend_of(instance);
     for (size_t streamed = 0; streamed < KVR_COUNT(backend->first_output_s); streamed++) {
         if (backend->first_output_s[streamed].sum > 0) {
             kvr_prom_histogram(prom, KVR_LABELS(WORKER, "streamed", streamed ? "true" : "false"),
@@ -47,12 +50,7 @@ static void write_first_outputs(kvr_prom *prom, const kvr_backend *backend) {
     }
 }
 
-static const struct {
-    const char *name;
-    kvr_metric_type type;
-    void (*write)(kvr_prom *prom, const kvr_backend *backend);
-    const char *help;
-} worker_families[] = {
+static const kvr_instance_family worker_families[] = {
     {"kvroute_proxy_requests_total", KVR_COUNTER, write_tries,
      "Requests sent to a worker, by how they ended."},
     {"kvroute_proxy_prompt_tokens_total", KVR_COUNTER, write_prompts,
@@ -65,18 +63,7 @@ static const struct {
      "From a request's arrival to its first output, which is all of it unless streamed."},
 };
 
-static void write_workers(const kvr_proxy *proxy, kvr_prom *prom) {
-    for (size_t i = 0; i < KVR_COUNT(worker_families); i++) {
-        kvr_prom_family(prom, worker_families[i].name, worker_families[i].type,
-                        worker_families[i].help);
-        for (size_t at = 0; at < kvr_fleet_count(proxy->options.fleet); at++) {
-            const kvr_backend *backend = kvr_fleet_at(proxy->options.fleet, at)->proxy_state;
-            if (backend) {
-                worker_families[i].write(prom, backend);
-            }
-        }
-    }
-}
+const kvr_instance_families kvr_proxy_families = {worker_families, KVR_COUNT(worker_families)};
 
 static void write_reasons(const kvr_proxy *proxy, kvr_prom *prom) {
     static const char *const sources[] = {"render", "tokenize", "memory"};
@@ -97,16 +84,26 @@ static void write_reasons(const kvr_proxy *proxy, kvr_prom *prom) {
     }
 }
 
-void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom) {
-    write_workers(proxy, prom);
+void kvr_proxy_write_totals(const kvr_proxy *proxy, kvr_prom *prom) {
     write_reasons(proxy, prom);
     kvr_prom_single(prom, "kvroute_proxy_active_requests", KVR_GAUGE, "Requests in the proxy now.",
                     (double)proxy->exchange_count);
     kvr_prom_single(prom, "kvroute_proxy_retries_total", KVR_COUNTER,
                     "Requests sent again, to another worker.", (double)proxy->retries);
-    if (proxy->trace) {
+    if (proxy->recorder) {
         kvr_prom_single(prom, "kvroute_proxy_trace_dropped_total", KVR_COUNTER,
                         "Requests left out of the trace, as its file fell behind.",
-                        (double)kvr_trace_dropped(proxy->trace));
+                        (double)kvr_recorder_dropped(proxy->recorder));
     }
+}
+
+void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom) {
+    for (size_t i = 0; i < KVR_COUNT(worker_families); i++) {
+        const kvr_instance_family *family = &worker_families[i];
+        kvr_prom_family(prom, family->name, family->type, family->help);
+        for (size_t at = 0; at < kvr_fleet_count(proxy->options.fleet); at++) {
+            family->write(prom, kvr_fleet_at(proxy->options.fleet, at));
+        }
+    }
+    kvr_proxy_write_totals(proxy, prom);
 }

@@ -30,16 +30,6 @@ static bool is_among(kvr_text name, const char *const *names) {
 
 #define IS_AMONG(name, ...) is_among(name, (const char *const[]){__VA_ARGS__, NULL})
 
-/* Moves to the object's next member that is not null. */
-static bool next_member(reading *state, kvr_text *name) {
-    while (kvr_json_member(&state->json, name)) {
-        if (!kvr_json_null(&state->json)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static kvr_text read_name(reading *state, kvr_buf *storage) {
     if (!is_next(state, KVR_JSON_STRING)) {
         kvr_json_skip(&state->json);
@@ -95,7 +85,7 @@ static void add_content(reading *state) {
         return;
     }
     kvr_json_object(json);
-    for (kvr_text name; next_member(state, &name);) {
+    for (kvr_text name; kvr_json_given_member(json, &name);) {
         if (IS_AMONG(name, "content", "text", "output")) {
             add_content(state);
         } else if (kvr_text_is(name, "role")) {
@@ -238,7 +228,7 @@ kvr_status kvr_order_read(kvr_order *order, kvr_api api, kvr_text body, kvr_erro
     reading state = {.order = order};
     kvr_json_start(&state.json, body);
     kvr_json_object(&state.json);
-    for (kvr_text name; next_member(&state, &name);) {
+    for (kvr_text name; kvr_json_given_member(&state.json, &name);) {
         read_field(&state, api, name);
     }
     drop_empty_pieces(order);

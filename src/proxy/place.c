@@ -177,8 +177,8 @@ static void send_to_chosen(kvr_exchange *exchange, const kvr_request *request,
     /* The engine's figure for these covers other tokens than were routed. */
     attempt->is_comparable = decision->prompt_tokens > 0 && !exchange->order.has_many_prompts &&
                              !exchange->order.response_id.data;
-    if (proxy->trace && exchange->try_count == 0 && decision->prompt_tokens > 0) {
-        kvr_trace_describe(proxy->trace, request, exchange->arrived_s, &exchange->trace_line);
+    if (proxy->recorder && exchange->try_count == 0 && decision->prompt_tokens > 0) {
+        kvr_recorder_describe(proxy->recorder, request, exchange->arrived_s, &exchange->trace_line);
     }
     proxy->retries += exchange->try_count > 0;
     exchange->tried[exchange->try_count++] = member->instance->id;

@@ -102,8 +102,8 @@ static void on_upkeep(int fd, short what, void *context) {
         next = link->next;
         kvr_forward_check(KVR_OWNER(link, kvr_exchange, link), now_s);
     }
-    if (proxy->trace) {
-        kvr_trace_flush(proxy->trace);
+    if (proxy->recorder) {
+        kvr_recorder_flush(proxy->recorder);
     }
     kvr_timer_set(proxy->upkeep, UPKEEP_S);
 }
@@ -133,8 +133,8 @@ static bool set_up(kvr_proxy *proxy, kvr_error *error) {
     evutil_secure_rng_get_bytes(&trace_key, sizeof trace_key);
     evutil_secure_rng_get_bytes(&proxy->seed, sizeof proxy->seed);
     if (options->trace_path) {
-        proxy->trace = kvr_trace_open(options->trace_path, trace_key, error);
-        if (!proxy->trace) {
+        proxy->recorder = kvr_recorder_open(options->trace_path, trace_key, error);
+        if (!proxy->recorder) {
             return false;
         }
     }
@@ -172,7 +172,7 @@ void kvr_proxy_free(kvr_proxy *proxy) {
     }
     kvr_event_free(proxy->upkeep);
     kvr_event_free(proxy->await_timer);
-    kvr_trace_close(proxy->trace);
+    kvr_recorder_close(proxy->recorder);
     kvr_catalog_free(&proxy->catalog);
     kvr_memo_free(&proxy->tokens);
     kvr_memo_free(&proxy->responses);

@@ -4,7 +4,7 @@
 
 #include "base/prom.h"
 #include "fleet/decisions.h"
-#include "fleet/fleet.h"
+#include "fleet/metrics.h"
 #include "http/server.h"
 
 typedef struct kvr_proxy kvr_proxy;
@@ -40,7 +40,11 @@ void kvr_proxy_free(kvr_proxy *proxy);
 /* For its address and its counters, and to drain it before an exit. */
 kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy);
 
-/* Appends the kvroute_proxy_* series. */
+/* The kvroute_proxy_* series: those by instance, and the rest. */
+extern const kvr_instance_families kvr_proxy_families;
+void kvr_proxy_write_totals(const kvr_proxy *proxy, kvr_prom *prom);
+
+/* Appends both. */
 void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom);
 
 /* NULL, or static text that says how the instance's hits fall short of the predictions. */

@@ -75,8 +75,7 @@ static bool misleads(const kvr_exchange *exchange, const kvr_facts *facts) {
 /* Returns whether the instance could be asked. */
 static bool weigh(const kvr_exchange *exchange, kvr_instance *instance, double now_s,
                   tokenizer *best) {
-    static const kvr_backend unused;
-    const kvr_backend *backend = instance->proxy_state ? instance->proxy_state : &unused;
+    const kvr_backend *backend = kvr_backend_of(instance);
     const kvr_facts *facts = kvr_probe_facts(instance->probe);
     bool renders = facts->renders && now_s >= backend->no_render_until_s[exchange->path->api];
     if (!renders && (!facts->tokenizes || misleads(exchange, facts))) {

@@ -1,0 +1,74 @@
+/* A client's bytes: the same requests come out however they are cut, and one that is passed on
+ * reads as one request with the same headers. */
+#include "base/array.h"
+#include "base/text.h"
+#include "http/inbox.h"
+#include "support/fuzzing.h"
+
+enum { MAX_BODY_BYTES = 2048 };
+
+static void put_headers(kvr_buf *out, kvr_http_headers headers) {
+    kvr_http_forward_headers(out, headers, (const char *const[]){NULL});
+}
+
+static void check_passed_on(const kvr_http_request *request) {
+    static kvr_http_head head;
+    kvr_buf sent = {0};
+    kvr_buf lines = {0};
+    kvr_buf_puts(&sent, "POST / HTTP/1.1\r\n");
+    size_t start = sent.size;
+    put_headers(&sent, request->headers);
+    kvr_text first_lines = {NULL, sent.size - start};
+    kvr_buf_puts(&sent, "\r\n");
+    first_lines.data = sent.data + start;
+    if (sent.size < KVR_HTTP_MAX_HEAD_BYTES) {
+        REQUIRE(kvr_http_read_head(&head, true, kvr_buf_text(&sent), 0) == KVR_READ_DONE);
+        REQUIRE(head.size == sent.size);
+        REQUIRE(head.body.framing == KVR_FRAMED_BY_LENGTH && head.body.left == 0);
+        put_headers(&lines, kvr_http_head_headers(&head));
+        REQUIRE(kvr_text_equal(first_lines, kvr_buf_text(&lines)));
+    }
+    kvr_buf_free(&sent);
+    kvr_buf_free(&lines);
+}
+
+static void record(kvr_buf *out, const kvr_http_request *request) {
+    REQUIRE(request->body.size <= MAX_BODY_BYTES);
+    for (size_t i = 0; i < request->path.size + request->query.size; i++) {
+        REQUIRE(!strchr(" \r\n", request->path.data[i]));
+    }
+    kvr_buf_printf(out, "%s %.*s %.*s %zu\n", request->method, KVR_TEXT_ARG(request->path),
+                   KVR_TEXT_ARG(request->query), request->body.size);
+    put_headers(out, request->headers);
+    kvr_buf_add(out, request->body.data, request->body.size);
+    check_passed_on(request);
+}
+
+static kvr_buf read_in_pieces(kvr_text input, size_t piece) {
+    static kvr_inbox inbox;
+    kvr_buf requests = {0};
+    kvr_inbox_result result = KVR_INBOX_MORE;
+    for (size_t at = 0; at < input.size && result < KVR_INBOX_MALFORMED; at += piece) {
+        size_t size = KVR_MIN(piece, input.size - at);
+        size_t room;
+        REQUIRE(kvr_inbox_room(&inbox, size, &room) && room >= size);
+        kvr_buf_add(&inbox.bytes, input.data + at, size);
+        while ((result = kvr_inbox_next(&inbox, MAX_BODY_BYTES)) == KVR_INBOX_REQUEST) {
+            record(&requests, &inbox.request);
+        }
+    }
+    REQUIRE(result != KVR_INBOX_MALFORMED || inbox.head.mistake);
+    kvr_inbox_clear(&inbox);
+    kvr_buf_free(&inbox.bytes);
+    return requests;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    kvr_text input = {(const char *)data, size};
+    kvr_buf whole = read_in_pieces(input, size);
+    kvr_buf cut = read_in_pieces(input, piece_size(size));
+    REQUIRE(kvr_text_equal(kvr_buf_text(&whole), kvr_buf_text(&cut)));
+    kvr_buf_free(&whole);
+    kvr_buf_free(&cut);
+    return 0;
+}
