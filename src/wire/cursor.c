@@ -90,7 +90,8 @@ kvr_item kvr_cursor_next_plain(kvr_cursor *cursor) {
 
 /* ---- The visitor --------------------------------------------------------------------------- */
 
-#if MSGPACK_VERSION_MAJOR == 4 && MSGPACK_VERSION_MINOR == 0
+#define RELEASE (MSGPACK_VERSION_MAJOR * 100 + MSGPACK_VERSION_MINOR)
+#if RELEASE == 303 || RELEASE == 400 || RELEASE == 600 || RELEASE == 601
 
 /* A callback's failure stops the visitor on the last byte that it read. Each header does that on
  * purpose, so the visitor never descends, and the caller reads the members as it sees fit. */
