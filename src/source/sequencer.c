@@ -44,7 +44,7 @@ static bool awaits_proof(const kvr_sequencer *sequencer) {
 }
 
 /* Without a replay, numbering that carries on is all the proof that there can be. */
-static void take_on_trust(kvr_sequencer *sequencer) {
+void kvr_sequencer_vouch(kvr_sequencer *sequencer) {
     if (!can_replay(sequencer) && !sequencer->is_down) {
         sequencer->doubt = KVR_DOUBT_NONE;
     }
@@ -58,7 +58,7 @@ static void deliver(kvr_sequencer *sequencer, kvr_text payload) {
     position->digests[seq % KVR_POSITION_DIGESTS] = digest_of(payload);
     position->digest_count += position->digest_count < KVR_POSITION_DIGESTS;
     sequencer->counts.batches++;
-    take_on_trust(sequencer);
+    kvr_sequencer_vouch(sequencer);
     sequencer->handler.batch(sequencer->context, seq, payload);
 }
 
@@ -134,7 +134,7 @@ void kvr_sequencer_live(kvr_sequencer *sequencer, uint64_t seq, kvr_text payload
         if (is_repeat(sequencer, seq, payload)) {
             sequencer->live_end = KVR_MAX(sequencer->live_end, seq + 1);
             sequencer->counts.repeated++;
-            take_on_trust(sequencer);
+            kvr_sequencer_vouch(sequencer);
             return;
         }
         kvr_backlog_clear(&sequencer->held);
@@ -178,7 +178,7 @@ static void release(kvr_sequencer *sequencer) {
         deliver(sequencer, kvr_kept_payload(kept));
     } else {
         sequencer->counts.repeated++;
-        take_on_trust(sequencer);
+        kvr_sequencer_vouch(sequencer);
     }
     free(kept);
     if (sequencer->held.count == 0) {
@@ -349,6 +349,7 @@ void kvr_sequencer_resume(kvr_sequencer *sequencer, const kvr_position *position
     sequencer->replay.active = false;
     sequencer->abandon_end = 0;
     sequencer->doubt = position->next_seq > 0 ? KVR_DOUBT_GRAVE : KVR_DOUBT_NONE;
+    sequencer->trust_due = position->next_seq > 0;
     sequencer->probe_due = true;
 }
 
@@ -403,11 +404,13 @@ static bool step_batches(kvr_sequencer *sequencer) {
 }
 
 static bool step_trust(kvr_sequencer *sequencer) {
+    bool was_distrusted = sequencer->distrusted || sequencer->trust_due;
     bool distrusted = sequencer->doubt == KVR_DOUBT_GRAVE ||
-                      (sequencer->distrusted && !kvr_sequencer_caught_up(sequencer));
-    if (distrusted == sequencer->distrusted) {
+                      (was_distrusted && !kvr_sequencer_caught_up(sequencer));
+    if (distrusted == sequencer->distrusted && !sequencer->trust_due) {
         return false;
     }
+    sequencer->trust_due = false;
     sequencer->distrusted = distrusted;
     if (sequencer->handler.trust) {
         sequencer->handler.trust(sequencer->context, !distrusted);

@@ -51,6 +51,7 @@ typedef struct {
     uint64_t abandon_end; /* no batch before this one is asked for again */
     kvr_doubt doubt;
     bool distrusted; /* as the handler was last told */
+    bool trust_due;  /* a saved position is new, so the handler is told either way */
     bool paused;
     bool probe_due;       /* ask even with no gap, as an idle engine shows nothing by itself */
     bool replay_is_wrong; /* it contradicted the live stream, so it is off until a reconnect */
@@ -73,11 +74,12 @@ void kvr_sequencer_replayed(kvr_sequencer *sequencer, uint64_t seq, kvr_text pay
 /* A live message had no number. It may have held a removal. */
 void kvr_sequencer_garbled(kvr_sequencer *sequencer, double now_s);
 
-/* These four call no handler. */
+/* These five call no handler. */
 void kvr_sequencer_connected(kvr_sequencer *sequencer, double now_s);
 void kvr_sequencer_disconnected(kvr_sequencer *sequencer, double now_s);
 void kvr_sequencer_pause(kvr_sequencer *sequencer);
 void kvr_sequencer_resume(kvr_sequencer *sequencer, const kvr_position *position);
+void kvr_sequencer_vouch(kvr_sequencer *sequencer);
 
 /* Does one thing that is due, such as delivering a held batch. Returns false if nothing was. A
  * replay is only late if `replies_read` says that none of it waits on the caller's side. */

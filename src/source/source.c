@@ -211,7 +211,8 @@ void kvr_source_get_status(const kvr_source *source, kvr_source_status *status) 
         .replaying = sequencer->replay.active,
         .caught_up = kvr_sequencer_caught_up(sequencer) &&
                      (source->ever_connected || link_age_s >= CONNECT_GRACE_S),
-        .trusted = !sequencer->distrusted && sequencer->doubt != KVR_DOUBT_GRAVE,
+        .trusted =
+            !sequencer->distrusted && !sequencer->trust_due && sequencer->doubt != KVR_DOUBT_GRAVE,
         .has_seq = sequencer->position.next_seq > 0,
         .last_seq = sequencer->position.next_seq - 1,
         .message_age_s = now_s - source->message_s,
@@ -240,5 +241,10 @@ void kvr_source_pause(kvr_source *source) {
 void kvr_source_resume(kvr_source *source, const kvr_position *position) {
     kvr_sequencer_resume(&source->sequencer, position);
     follow(source, kvr_now_s());
+    kvr_task_wake(&source->stepper);
+}
+
+void kvr_source_vouch(kvr_source *source) {
+    kvr_sequencer_vouch(&source->sequencer);
     kvr_task_wake(&source->stepper);
 }

@@ -65,6 +65,10 @@ void kvr_source_pause(kvr_source *source);
  * batch, whenever that comes. If that fails, it calls `lost` or `restart`. */
 void kvr_source_resume(kvr_source *source, const kvr_position *position);
 
+/* Call it after kvr_source_resume if `position` was current at some moment since the source last
+ * connected. A source with no replay endpoint then needs no batch to be trusted. */
+void kvr_source_vouch(kvr_source *source);
+
 /* Keeps an endpoint bound, and reports the senders that no source has claimed. */
 typedef struct kvr_listener kvr_listener;
 

@@ -257,6 +257,22 @@ TEST(a_saved_position_counts_only_once_it_is_proved) {
     }
 }
 
+TEST(without_a_replay_a_saved_position_needs_the_next_batch_or_a_voucher) {
+    for (int vouched = 0; vouched < 2; vouched++) {
+        begin(false, 3);
+        kvr_position saved = world.sequencer.position;
+        kvr_sequencer_resume(&world.sequencer, &saved);
+        world.trusted = false;
+        if (vouched) {
+            kvr_sequencer_vouch(&world.sequencer);
+            step();
+        } else {
+            send_next();
+        }
+        expect_known_since(0);
+    }
+}
+
 /* With `gentle`, nothing happens that a replay could not repair. */
 static void misbehave(uint64_t *random, bool has_replay, bool gentle) {
     uint64_t amount = kvr_random(random) % 6;
@@ -330,6 +346,7 @@ int main(void) {
         cmocka_unit_test(sees_a_restart_of_an_engine_that_stays_idle),
         cmocka_unit_test(withholds_trust_through_an_outage_and_forgets_nothing),
         cmocka_unit_test(a_saved_position_counts_only_once_it_is_proved),
+        cmocka_unit_test(without_a_replay_a_saved_position_needs_the_next_batch_or_a_voucher),
         cmocka_unit_test(never_mixes_or_skips_unannounced_and_always_recovers),
     };
     kvr_log_set_sink(drop_log, NULL);
