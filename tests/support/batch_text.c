@@ -85,11 +85,12 @@ static void put_number(kvr_buf *out, const char *name, bool present, uint64_t va
     }
 }
 
-static void put_list(kvr_buf *out, const uint64_t *wide, const uint32_t *narrow, uint32_t count) {
+static void put_list(kvr_buf *out, const void *items, size_t item_size, uint32_t count) {
     kvr_buf_puts(out, "[");
     for (uint32_t i = 0; i < count; i++) {
         kvr_buf_puts(out, i > 0 ? "," : "");
-        kvr_buf_put_u64(out, wide ? wide[i] : narrow[i]);
+        kvr_buf_put_u64(out, item_size == sizeof(uint64_t) ? ((const uint64_t *)items)[i]
+                                                           : ((const uint32_t *)items)[i]);
     }
     kvr_buf_puts(out, "]");
 }
@@ -97,10 +98,10 @@ static void put_list(kvr_buf *out, const uint64_t *wide, const uint32_t *narrow,
 static void describe_store(kvr_buf *out, const kvr_event *event) {
     put_number(out, "parent", event->has_parent, event->parent);
     kvr_buf_puts(out, " tokens=");
-    put_list(out, NULL, event->tokens, event->token_count);
+    put_list(out, event->tokens, sizeof(uint32_t), event->token_count);
     if (event->wide_tokens) {
         kvr_buf_puts(out, " wide=");
-        put_list(out, event->wide_tokens, NULL, event->token_count);
+        put_list(out, event->wide_tokens, sizeof(uint64_t), event->token_count);
     }
     put_number(out, "size", true, event->block_size);
     put_number(out, "lora_id", event->has_lora_id, (uint64_t)event->lora_id);
@@ -112,7 +113,7 @@ static void describe_store(kvr_buf *out, const kvr_event *event) {
     put_number(out, "opaque", event->opaque_count > 0, event->opaque_count);
     for (uint32_t i = 0, start = 0; event->lookahead_ends && i < event->hash_count; i++) {
         kvr_buf_puts(out, i > 0 ? "" : event->paired ? " pairs=" : " lookahead=");
-        put_list(out, NULL, event->lookahead + start, event->lookahead_ends[i] - start);
+        put_list(out, event->lookahead + start, sizeof(uint32_t), event->lookahead_ends[i] - start);
         start = event->lookahead_ends[i];
     }
 }
@@ -128,7 +129,7 @@ static void describe_event(kvr_buf *out, const kvr_event *event) {
     }
     if (!event->fault) {
         kvr_buf_puts(out, " ");
-        put_list(out, event->hashes, NULL, event->hash_count);
+        put_list(out, event->hashes, sizeof(uint64_t), event->hash_count);
     }
     if (!event->fault && event->type == KVR_EVENT_STORED) {
         describe_store(out, event);

@@ -67,7 +67,7 @@ static void encode(kvr_encoder *encoder, const kvr_batch *out, kvr_buf *expected
     kvr_text written;
     kvr_status status = kvr_encoder_encode(encoder, out, &written);
     assert_true(status == KVR_OK || (status == KVR_ENOMEM && allocation_failed() && !written.data));
-    if (expected->size == 0) {
+    if (written.data && expected->size == 0) {
         kvr_buf_add(expected, written.data, written.size);
     } else if (!kvr_text_equal(written, kvr_buf_text(expected))) {
         assert_true(allocation_failed());

@@ -1,6 +1,7 @@
 /* Sources and publishers over real sockets, where the test must see the event loop's turns.
  * tests/events has the rest, against a publisher that shares no code with the product. */
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -148,6 +149,32 @@ TEST(a_message_past_the_size_limit_is_a_gap_and_the_stream_goes_on) {
     assert_int_equal(receiver(hurt).counts.missed, 1);
 }
 
+TEST(running_out_of_descriptors_refuses_a_source_and_spares_the_others) {
+    enum { ROOM = 40 };
+    stream *first = open_stream(0, (kvr_publisher_config){0});
+    kvr_source_config config = {.endpoint = sender(first).endpoint,
+                                .topic = "none",
+                                .handler = {on_batch, on_forget, on_forget, NULL},
+                                .context = &streams[1]};
+    struct rlimit before;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &before), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ROOM, before.rlim_max}), 0);
+    kvr_source *others[ROOM] = {0};
+    kvr_status status = KVR_OK;
+    kvr_error error;
+    for (size_t i = 0; status == KVR_OK && i < ROOM; i++) {
+        status = kvr_source_open(sockets, &config, &others[i], &error);
+    }
+    send_text(first, "meanwhile");
+    RUN_UNTIL(base, first->batches == 1);
+    for (size_t i = 0; i < ROOM; i++) {
+        kvr_source_close(others[i]);
+    }
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &before), 0);
+    assert_int_equal(status, KVR_ELIMIT);
+    assert_non_null(strstr(error.message, "ulimit -n"));
+}
+
 TEST(names_what_is_wrong_with_an_endpoint) {
     static const char *const CASES[][2] = {
         {"localhost:5557", "tcp://HOST:PORT"}, {"inproc://a", "tcp://HOST:PORT"},
@@ -184,6 +211,7 @@ int main(void) {
         CASE(what_waits_for_a_paused_source_is_bounded_and_replay_brings_the_rest),
         CASE(a_publisher_keeps_only_its_buffer),
         CASE(a_message_past_the_size_limit_is_a_gap_and_the_stream_goes_on),
+        CASE(running_out_of_descriptors_refuses_a_source_and_spares_the_others),
         CASE(names_what_is_wrong_with_an_endpoint),
     };
     base = event_base_new();
