@@ -58,7 +58,7 @@ local function register(self, engine)
 end
 
 function Fleet.start(counts)
-  local self = setmetatable({ counts = counts, engines = {}, cures = {} }, Fleet)
+  local self = setmetatable({ counts = counts, engines = {}, cures = {}, killed_s = {} }, Fleet)
   self.policies = process.temp_dir()
   local config = process.temp_dir({ ["kvroute.lua"] = CONFIGURATION })
   self.router = Daemon.start({
@@ -85,8 +85,9 @@ end
 
 -- A mishap that lasts returns its cure.
 local MISHAPS = {
-  ["engine restarts"] = function(_, engine)
+  ["engine restarts"] = function(self, engine)
     engine:kill()
+    self.killed_s[engine.url] = process.now()
     return function() engine:restart() end
   end,
   ["engine freezes"] = function(_, engine)
@@ -129,10 +130,19 @@ for name in pairs(MISHAPS) do
 end
 table.sort(MISHAP_NAMES)
 
---- Strikes an engine that is well. The kinds take turns, so that a short run has them all.
+local function ailing(self)
+  local count = 0
+  for _ in pairs(self.cures) do
+    count = count + 1
+  end
+  return count
+end
+
+--- Strikes an engine that is well, unless half are not. The kinds take turns, so that a short run
+--- has them all.
 function Fleet:strike()
   local engine = self:any()
-  if not self.cures[engine] then
+  if not self.cures[engine] and ailing(self) < #ENGINES / 2 then
     self.turn = (self.turn or 0) % #MISHAP_NAMES + 1
     local name = MISHAP_NAMES[self.turn]
     local cure = MISHAPS[name](self, engine)
@@ -155,13 +165,16 @@ function Fleet:write_policy(name, source)
   process.write_file(self.policies .. "/" .. name, source)
 end
 
---- A broken file would block every later edit, so the next edit mends it.
+--- A broken file would block every later edit, so the next edit mends it. The first two edits are
+--- one that is refused and one that is taken, so that a short run has both.
 function Fleet:edit_policy()
   if self.broken_file then
     self:write_policy(self.broken_file, "return {}")
   end
-  local broken = math.random() < 0.5
-  local name, source = unpack(pick(broken and BROKEN_POLICIES or GOOD_POLICIES))
+  self.edits = (self.edits or 0) + 1
+  local broken = self.edits == 1 or self.edits > 2 and math.random() < 0.5
+  local policies = broken and BROKEN_POLICIES or GOOD_POLICIES
+  local name, source = unpack(self.edits == 1 and policies[1] or pick(policies))
   self:write_policy(name, ("%s -- %d"):format(source, math.random(1e9)))
   self.broken_file = broken and name
   local kind = broken and "broken policy edits" or "good policy edits"

@@ -6,8 +6,6 @@ local process = require("tests.support.process")
 local Traffic = require("tests.soak.traffic")
 
 local ROUND_S, STRIKE_S, EDIT_S = 30, 0.4, 1
--- A poll or a snapshot may be under way when descriptors are counted.
-local SPARE_DESCRIPTORS = 4
 -- Memory is judged over the second half, and only once that is past the warming up.
 local MEMORY_RUN_S, MEMORY_GROWTH = 240, 1.1
 
@@ -34,7 +32,7 @@ end
 local function check_flat(router, result, seconds)
   process.wait_for(function() -- pooled connections take a few seconds to expire
     result.descriptors[2] = audit.descriptors(router)
-    return result.descriptors[2] <= result.descriptors[1] + SPARE_DESCRIPTORS
+    return result.descriptors[2] <= result.descriptors[1]
   end, function()
     return ("descriptors to fall back to %d, from %d"):format(unpack(result.descriptors))
   end)
@@ -69,6 +67,10 @@ return function(seconds, seed, report)
   for _, name in ipairs({ "events_total", "batches_missed_total", "engine_restarts_total",
     "policy_errors_total", "policy_reloads_total" }) do
     counts["kvroute_" .. name] = fleet.router:metric("kvroute_" .. name)
+  end
+  for _, outcome in ipairs({ "ok", "error" }) do
+    assert(fleet.router:metric("kvroute_policy_reloads_total", outcome) > 0,
+      "no policy edit ended in " .. outcome)
   end
   fleet:stop()
   return result

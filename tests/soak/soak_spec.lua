@@ -6,6 +6,5 @@ describe("a short soak", function()
 
     assert.is_true(result.counts["requests completed"] > 0)
     assert.is_true(result.counts["engine restarts"] > 0)
-    assert.is_true(result.counts.kvroute_policy_reloads_total > 0)
   end)
 end)

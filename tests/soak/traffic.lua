@@ -51,7 +51,7 @@ local function next_body(self)
   local body = http.encode(chat)
   table.insert(chat.messages, { role = "assistant", content = REPLY })
   self.chats[slot] = chat
-  return body
+  return body, chat.model
 end
 
 local function remember(self, body)
@@ -67,24 +67,35 @@ local function start_client(self)
   local connection = http.connect(direct and self.fleet:any().port or self.fleet.router.proxy_port)
   assert(connection or direct, "the proxy refused a connection")
   if connection then
-    local body = next_body(self)
+    local body, model = next_body(self)
     remember(self, body)
     connection:send("POST", "/v1/chat/completions", body, { connection = "close" })
     connection.socket:settimeout(0)
     local leaves_s = math.random() < 0.15 and process.now() + 0.05 * math.random()
-    self.clients[connection.socket] = { direct = direct, leaves_s = leaves_s, reply = "" }
+    self.clients[connection.socket] =
+      { direct = direct, model = model, began_s = process.now(), leaves_s = leaves_s, reply = "" }
   end
 end
 
-local function outcome(client)
+-- Some engine always serves the base model, so only an adapter's request may be turned away.
+local function refusal(client, status, body)
+  assert(http.decode(body).error.message, body)
+  assert(client.model ~= "m", "a request that an engine could have served failed: " .. client.reply)
+  return ("requests answered %s, for an adapter that had gone"):format(status)
+end
+
+local function outcome(self, client)
   local status, head, body = client.reply:match("^HTTP/1%.1 (%d+)(.-\r\n)\r\n(.*)$")
   assert(status, "the proxy closed a connection without a reply")
   if status ~= "200" then
-    assert(http.decode(body).error.message, body)
-    return "requests answered " .. status
+    return refusal(client, status, body)
   end
-  local length = tonumber(head:lower():match("content%-length: (%d+)"))
+  head = head:lower()
+  local length = tonumber(head:match("content%-length: (%d+)"))
   if length and #body < length or not length and body:sub(-7) ~= "\r\n0\r\n\r\n" then
+    local killed_s = self.fleet.killed_s[head:match("x%-kvroute%-worker: (%S+)")] or 0
+    assert(killed_s >= client.began_s, "a live engine's reply was cut short: " .. client.reply)
+    assert(body:find('"choices"'), "a request failed before its output began: " .. client.reply)
     return "requests cut short by an engine's death"
   end
   assert(body:find(length and '"usage"' or "data: [DONE]", 1, true), "a cut reply looks complete")
@@ -112,7 +123,7 @@ function Traffic:read()
     local all, failure, part = tcp:receive("*a")
     client.reply = client.reply .. (all or part)
     if failure ~= "timeout" then
-      finish(self, tcp, client.direct and "requests straight to an engine" or outcome(client))
+      finish(self, tcp, client.direct and "requests straight to an engine" or outcome(self, client))
     end
   end
   return #open
