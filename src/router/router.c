@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "router/ledger.h"
 #include "router/roster.h"
+#include "router/swap.h"
 
 static double or_default(double value, double fallback) {
     return value > 0 ? value : fallback;

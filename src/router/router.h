@@ -82,11 +82,6 @@ struct kvr_router {
     KVR_ARRAY(kvr_overlap) overlaps;
 };
 
-/* As kvr_router_set_policy and _set_shadow, but they return the policy before, or NULL. Freeing a
- * large one takes milliseconds, which the caller can spend on another thread. */
-kvr_policy *kvr_router_swap_policy(kvr_router *router, kvr_policy *policy);
-kvr_policy *kvr_router_swap_shadow(kvr_router *router, kvr_policy *policy);
-
 static inline double kvr_router_now(const kvr_router *router) {
     return router->index->now_s;
 }
