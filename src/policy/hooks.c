@@ -8,6 +8,8 @@
  * gives up for good on a loop that keeps ending while it is recorded, so a few go one by one. */
 enum { LEAST_LOOP = 4, MOST_CASES = 128 };
 
+enum { FIRST_FLUSH_CANDIDATES = 1 << 17 };
+
 static const kvr_text *attempt(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook) {
     if (!hooks->active[hook]) {
         return NULL;
@@ -182,8 +184,20 @@ static kvr_choice pick(kvr_policy *policy, const kvr_candidate *candidates, uint
                                              : draw_tie(policy, candidates, first, ties)};
 }
 
+/* LuaJIT builds a loop around the branches that it sees first, on an idle fleet with no history, and
+ * any other branch then costs several times as much. So it starts afresh, ever more rarely. */
+static void refresh_compiled_code(kvr_policy *policy, uint32_t count) {
+    policy->scored += count;
+    if (policy->scored >= KVR_MAX(FIRST_FLUSH_CANDIDATES, 8 * policy->scored_at_flush)) {
+        policy->scored_at_flush = policy->scored;
+        kvr_vm_flush(&policy->own.vm);
+        kvr_vm_flush(&policy->shipped.vm);
+    }
+}
+
 kvr_choice kvr_policy_choose(kvr_policy *policy, const kvr_question *question,
                              kvr_candidate *candidates, uint32_t count) {
+    refresh_compiled_code(policy, count);
     show_workers(policy, candidates, count)->question = question;
     policy->host.prefix_count = 0;
     rate(policy, candidates, count);

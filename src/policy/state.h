@@ -26,6 +26,8 @@ struct kvr_policy {
     bool defined[KVR_HOOK_COUNT];
     bool rehearsing; /* failures are not logged, and the first one ends the load */
     double epoch_s;  /* the first time that it was told, or NaN */
+    uint64_t scored; /* candidates, in all */
+    uint64_t scored_at_flush;
     uint64_t random;
     uint64_t errors[KVR_HOOK_COUNT];
     kvr_limiter error_lines[KVR_HOOK_COUNT];

@@ -77,12 +77,18 @@ static void set_step_hook(kvr_vm *vm) {
     lua_sethook(vm->lua, count_step, counts ? LUA_MASKCOUNT : 0, STEP_INSTRUCTIONS);
 }
 
+void kvr_vm_flush(kvr_vm *vm) {
+    if (vm->lua) {
+        luaJIT_setmode(vm->lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH);
+    }
+}
+
 /* Compiled code runs no hook, so it is safe only with both the watchdog and the arena. */
 static void suit_thread(kvr_vm *vm) {
     bool watched = kvr_watchdog_is_armed();
     bool compiles = watched && vm->arena && vm->may_compile;
     if (compiles != vm->compiles) {
-        luaJIT_setmode(vm->lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH);
+        kvr_vm_flush(vm);
         luaJIT_setmode(vm->lua, 0, LUAJIT_MODE_ENGINE | (compiles ? LUAJIT_MODE_ON : 0));
         vm->compiles = compiles;
     }
@@ -217,7 +223,7 @@ uint64_t kvr_vm_bytes(const kvr_vm *vm) {
 void kvr_vm_close(kvr_vm *vm) {
     if (vm->arena) {
         /* lua_close would visit every object. Only the machine code lies outside the arena. */
-        luaJIT_setmode(vm->lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH);
+        kvr_vm_flush(vm);
     } else if (vm->lua) {
         lua_close(vm->lua);
     }

@@ -49,6 +49,9 @@ bool kvr_vm_start(kvr_vm *vm);
 /* Calls a defined hook on what the frame holds. */
 kvr_run kvr_vm_call(kvr_vm *vm, kvr_hook hook);
 
+/* Drops the compiled code. Accepts a closed VM. */
+void kvr_vm_flush(kvr_vm *vm);
+
 uint64_t kvr_vm_bytes(const kvr_vm *vm);
 
 /* Accepts a closed one. */
