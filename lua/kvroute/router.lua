@@ -167,6 +167,12 @@ function Router:policy_info()
   return handle.borrow(Policy, C.kvr_router_policy(pointer(self)), self):info()
 end
 
+---@return kvroute.PolicyInfo?
+function Router:shadow_info()
+  local shadow = C.kvr_router_shadow(pointer(self))
+  return shadow ~= nil and handle.borrow(Policy, shadow, self):info() or nil
+end
+
 --- Admits one more medium.
 ---@param medium string
 ---@param tier kvroute.Tier

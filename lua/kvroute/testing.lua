@@ -29,7 +29,7 @@ local function spec_folder()
 end
 
 ---@class kvroute.FleetOptions
----@field workers? integer|table[] how many, or each one's `labels` and `capacity_tokens`; 2
+---@field workers? integer|table[] how many, or each one's options for Fleet:add; 2
 ---@field policy? string|false a directory, or false for the shipped default; the spec's own folder
 ---@field seed? integer of ties and math.random
 ---@field block_size? integer 16

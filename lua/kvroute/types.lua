@@ -10,7 +10,8 @@
 ---| "state" # the block that ends there
 ---| "ignore" # nothing
 
---- One rank of one engine. It is read-only, and lent for one call: keep its `key`, not the worker.
+--- One rank of one engine. It is read-only, and the same value in every call, so it can be a key.
+--- Its fields can be read only in a call that it takes part in.
 ---@class (exact) kvroute.Worker
 ---@field instance_id number rounded above 2^53
 ---@field name string the instance id, exactly
@@ -44,10 +45,10 @@
 ---@field common_tokens number the prefix that every candidate holds
 ---@field max_tokens? number
 ---@field session? string
----@field time_s number on a clock that never goes back
+---@field time_s number as kvroute.now()
 ---@field worker_count integer how many candidates there are
 ---@field fleet_requests number the sum of their `active_requests`
----@field headers table<string, string?> by name, in any case; it cannot be iterated
+---@field headers table<string, string?> by name, in any case
 ---@field prefix_hash fun(self: kvroute.Request, tokens: number): integer of the prompt's start
 
 --- A store or a removal.
@@ -106,6 +107,6 @@ function kvroute.hash(value, seed) end
 ---@return kvroute.Worker
 function kvroute.best(workers) end
 
---- The time in seconds, on a clock that never goes back.
+--- The seconds since the policy was loaded. In the simulator and in specs, time is virtual.
 ---@return number
 function kvroute.now() end

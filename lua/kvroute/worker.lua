@@ -29,6 +29,9 @@ local LOAD = kinds.struct("kvr_load", {
   pending_prefill_tokens = u64,
 })
 
+local LABELS =
+  kinds.struct("kvr_worker_config", { labels = structs.pairs("labels", "label_count") })
+
 local GROUP = kinds.struct("kvr_group_info", {
   group_idx = u32,
   rule = structs.rule,
@@ -106,6 +109,19 @@ end
 ---@param tokens integer
 function Worker:set_capacity(tokens)
   C.kvr_worker_set_capacity(pointer(self), argument(u64, tokens, "tokens"))
+end
+
+---@param labels table<string, string>
+---@return true?, string?
+function Worker:set_labels(labels)
+  local worker, config = pointer(self), argument(LABELS, { labels = labels }, "worker")
+  return handle.result(C.kvr_worker_set_labels(worker, config.labels, config.label_count))
+end
+
+--- While it is hidden, its blocks earn no credit, though events still apply.
+---@param hidden boolean
+function Worker:set_hidden(hidden)
+  C.kvr_worker_set_hidden(pointer(self), argument(kinds.boolean, hidden, "hidden"))
 end
 
 --- Load that was booked elsewhere. Policies see its sum with this router's reservations.

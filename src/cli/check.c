@@ -14,11 +14,16 @@
 #include "policy/watchdog.h"
 
 /* As a compiler would, so that editors can jump to the line. */
-static int report(const kvr_error *error) {
+static void complain(const char *prefix, const char *message) {
     kvr_buf line = {0};
-    kvr_log_escape(&line, kvr_text_of(error->message));
-    fprintf(stderr, "%s\n", kvr_buf_string(&line));
+    kvr_log_escape(&line, kvr_text_of(message));
+    fflush(stdout);
+    fprintf(stderr, "%s%s\n", prefix, kvr_buf_string(&line));
     kvr_buf_free(&line);
+}
+
+static int report(const kvr_error *error) {
+    complain("", error->message);
     return KVR_EXIT_FAILURE;
 }
 
@@ -31,9 +36,15 @@ static int check_policy(const char *directory) {
     kvr_policy_info info;
     kvr_policy_get_info(policy, &info);
     printf("%s: ok, version %s\n", directory, info.version);
+    const char *doubt =
+        "no file here defines a hook; gate.lua, key.lua, weight.lua and score.lua do";
     for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
         const char *place = kvr_policy_place(policy, hook);
         printf("  %-8s%s\n", kvr_hook_name(hook), place ? place : "default");
+        doubt = place ? kvr_policy_doubt(policy) : doubt;
+    }
+    if (doubt) {
+        complain("warning: ", doubt);
     }
     kvr_policy_free(policy);
     return 0;

@@ -1,5 +1,6 @@
 #include "policy/blame.h"
 
+#include "base/array.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "policy/natives.h"
@@ -44,4 +45,14 @@ void kvr_blame(lua_State *lua, const char *message, const char *place, kvr_error
     } else {
         kvr_error_set(failure, "%s: %s", place, message);
     }
+}
+
+bool kvr_is_about_nil(const kvr_error *failure) {
+    static const char *const phrases[] = {"a nil value", "with nil",     "nil with",    "got nil",
+                                          "not nil",     "index is nil", "returned nil"};
+    bool found = false;
+    for (size_t i = 0; i < KVR_COUNT(phrases); i++) {
+        found = found || strstr(failure->message, phrases[i]);
+    }
+    return found && !hint_for(failure->message)[0] && !strstr(failure->message, "attempt to call");
 }

@@ -9,4 +9,7 @@
 /* Call it before the stack unwinds. `place` stands in if none of the policy's lines is on it. */
 void kvr_blame(lua_State *lua, const char *message, const char *place, kvr_error *failure);
 
+/* Whether a value was nil where the policy expected something. */
+bool kvr_is_about_nil(const kvr_error *failure);
+
 #endif

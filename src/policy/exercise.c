@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "policy/blame.h"
 #include "policy/state.h"
 
 #define TEXT(literal)                                                                              \
@@ -9,7 +10,6 @@
 
 enum { PROMPT_TOKENS = 1024, WORKER_COUNT = 4 };
 
-static const kvr_pair labels[] = {{TEXT("zone"), TEXT("a")}};
 static const kvr_pair headers[] = {{TEXT("user-agent"), TEXT("kvroute-check")}};
 static const uint32_t tokens[PROMPT_TOKENS] = {1, 2, 3};
 
@@ -64,8 +64,6 @@ static kvr_candidate known_worker(uint32_t index) {
     double slower_tokens = index == 1 ? 64 : 0;
     return (kvr_candidate){.serial = WORKER_COUNT + index + 1,
                            .instance_id = index + 1,
-                           .labels = labels,
-                           .label_count = KVR_COUNT(labels),
                            .gpu_tokens = floor(PROMPT_TOKENS * share),
                            .cpu_tokens = slower_tokens,
                            .disk_tokens = slower_tokens,
@@ -92,6 +90,12 @@ static void try_events(kvr_policy *policy) {
         kvr_medium_tier(events[i].medium, &judgements[i].tier);
     }
     kvr_policy_judge(policy, &worker, events, judgements, KVR_COUNT(events));
+    if (judgements[0].reason && !policy->wants_labels) {
+        kvr_error_set(&policy->doubt,
+                      "%s: gate refused a plain store on the GPU (%s), where an absent "
+                      "locality or medium is nil",
+                      policy->own.vm.places[KVR_HOOK_GATE], judgements[0].reason);
+    }
 }
 
 static void try_request(kvr_policy *policy, const kvr_request *request, const kvr_ending *ending,
@@ -105,6 +109,11 @@ static void try_request(kvr_policy *policy, const kvr_request *request, const kv
     kvr_choice choice = kvr_policy_choose(policy, &question, workers, WORKER_COUNT);
     if (!choice.refused) {
         kvr_policy_finish(policy, &workers[choice.index], ending);
+    } else if (isnan(workers[0].score) && !policy->wants_labels) {
+        kvr_error_set(&policy->doubt,
+                      "%s: score excluded every worker of a sample request; is a "
+                      "`return` missing?",
+                      policy->own.vm.places[KVR_HOOK_SCORE]);
     }
     kvr_policy_choose(policy, &question, workers, 1);
 }
@@ -135,17 +144,16 @@ bool kvr_policy_exercise(kvr_policy *policy) {
         void (*run)(kvr_policy *policy);
         const char *sample;
     } trials[] = {
-        {try_events, " (on a sample event)"},
-        {try_full_request, ""},
-        {try_bare_request, " (on idle sample workers and a request with every optional field nil)"},
+        {try_events, "on a sample event; a field that the engine left out is nil"},
+        {try_full_request, "on a sample request, whose names and headers are made up"},
+        {try_bare_request, "on a sample in which every optional field is nil"},
     };
-    for (size_t i = 0; i < KVR_COUNT(trials); i++) {
+    kvr_error *error = &policy->last_error;
+    for (size_t i = 0; i < KVR_COUNT(trials) && !error->message[0]; i++) {
         trials[i].run(policy);
-        if (policy->last_error.message[0]) {
-            kvr_error_set(&policy->last_error, "%s%s", policy->last_error.message,
-                          trials[i].sample);
-            return false;
+        if (kvr_is_about_nil(error)) {
+            kvr_error_set(error, "%s (%s)", error->message, trials[i].sample);
         }
     }
-    return true;
+    return !error->message[0];
 }

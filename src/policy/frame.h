@@ -37,7 +37,7 @@ struct kvr_frame {
     double now_s; /* since the policy was first told the time */
     double fleet_requests;
     int32_t picked;    /* the index that `pick` chose, or -1 for the best */
-    bool missed_label; /* a hook has asked for a label that its worker lacks */
+    bool missed_label; /* the call has asked for a label that its worker lacks */
 
     /* What the sandbox calls. Unlike Lua's C functions, these can be called from compiled code. */
     void (*refuse)(kvr_frame *frame, const char *reason); /* the case at `at` */

@@ -16,6 +16,7 @@ static const kvr_text *attempt(kvr_policy *policy, kvr_hooks *hooks, kvr_hook ho
     }
     policy->host.frame.missed_label = false;
     kvr_run run = kvr_vm_call(&hooks->vm, hook);
+    policy->wants_labels |= policy->host.frame.missed_label;
     if (run != KVR_RUN_OK) {
         kvr_policy_recover(policy, hooks, hook, run);
         return NULL;
@@ -184,8 +185,8 @@ static kvr_choice pick(kvr_policy *policy, const kvr_candidate *candidates, uint
                                              : draw_tie(policy, candidates, first, ties)};
 }
 
-/* LuaJIT builds a loop around the branches that it sees first, on an idle fleet with no history, and
- * any other branch then costs several times as much. So it starts afresh, ever more rarely. */
+/* LuaJIT builds a loop around the branches that it sees first, on an idle fleet with no history,
+ * and any other branch then costs several times as much. So it starts afresh, ever more rarely. */
 static void refresh_compiled_code(kvr_policy *policy, uint32_t count) {
     policy->scored += count;
     if (policy->scored >= KVR_MAX(FIRST_FLUSH_CANDIDATES, 8 * policy->scored_at_flush)) {

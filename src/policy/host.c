@@ -31,7 +31,7 @@ static kvr_limiter *open_line(kvr_host *host) {
 /* Asked first, so that a line that is held back is never formatted. */
 static bool may_log(kvr_frame *frame) {
     kvr_host *host = host_of(frame);
-    bool allowed = !host->muted && open_line(host);
+    bool allowed = open_line(host);
     host->dropped_lines += !allowed;
     return allowed;
 }
@@ -39,7 +39,7 @@ static bool may_log(kvr_frame *frame) {
 static void log_line(kvr_frame *frame, const char *message) {
     kvr_host *host = host_of(frame);
     kvr_limiter *line = open_line(host);
-    if (line) {
+    if (line && !host->muted) {
         line->suppressed = host->dropped_lines;
         host->dropped_lines = 0;
         kvr_log_limited(line, frame->now_s, KVR_LOG_INFO, "policy: %s", message);

@@ -17,7 +17,7 @@ enum {
 typedef struct {
     kvr_frame frame;
     kvr_tally reasons; /* only to keep the gate's reasons alive */
-    bool muted;
+    bool muted;        /* lines are still formatted, so that a mistake in a format shows */
     kvr_limiter lines[KVR_POLICY_LOG_LINES];
     uint64_t dropped_lines;
     kvr_policy_counter counters[KVR_MAX_POLICY_COUNTERS + 1];

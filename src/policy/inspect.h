@@ -11,4 +11,7 @@ kvr_policy *kvr_policy_load_strictly(const char *directory, kvr_error *error);
 /* "file:line" of the hook's definition, or NULL if the directory leaves it to the default. */
 const char *kvr_policy_place(const kvr_policy *policy, kvr_hook hook);
 
+/* NULL, or "file:line: what" for something that the samples showed and that may be a mistake. */
+const char *kvr_policy_doubt(const kvr_policy *policy);
+
 #endif

@@ -73,8 +73,8 @@ static bool rehearse(kvr_policy *policy) {
 }
 
 /* A path that an editor can open. */
-static void report(const kvr_policy *policy, const char *directory, kvr_error *error) {
-    const char *message = policy->last_error.message;
+static void report(const kvr_policy *policy, const char *directory, const char *message,
+                   kvr_error *error) {
     bool in_directory = strcspn(message, ":") < strcspn(message, " ") &&
                         !kvr_text_starts(kvr_text_of(message), policy->shipped.vm.folder);
     size_t size = strlen(directory);
@@ -99,9 +99,10 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
                               .options = options,
                               .strict = strict};
     if (!rehearse(policy)) {
-        report(policy, directory, error);
+        report(policy, directory, policy->last_error.message, error);
         return false;
     }
+    report(policy, directory, policy->doubt.message, &policy->doubt);
     memcpy(policy->defined, policy->own.active, sizeof policy->defined);
     return true;
 }
@@ -144,6 +145,10 @@ kvr_policy *kvr_policy_load_strictly(const char *directory, kvr_error *error) {
 
 const char *kvr_policy_place(const kvr_policy *policy, kvr_hook hook) {
     return policy->defined[hook] ? policy->own.vm.places[hook] : NULL;
+}
+
+const char *kvr_policy_doubt(const kvr_policy *policy) {
+    return policy->doubt.message[0] ? policy->doubt.message : NULL;
 }
 
 void kvr_policy_free(kvr_policy *policy) {

@@ -1,3 +1,5 @@
+#include "base/status.h"
+#include "policy/blame.h"
 #include "policy/state.h"
 
 static void set_aside(kvr_policy *policy, kvr_hooks *hooks, kvr_hook hook) {
@@ -21,9 +23,12 @@ static void restart(kvr_policy *policy, kvr_hooks *hooks) {
 
 /* The samples cannot know which labels a fleet has, so a policy may count on its own. */
 static void fail_rehearsal(kvr_policy *policy, kvr_hooks *hooks, kvr_run run) {
-    bool lacks_label = policy->host.frame.missed_label && strstr(hooks->vm.failure.message, " nil");
-    if (run != KVR_RUN_FAILED || !lacks_label) {
-        policy->last_error = hooks->vm.failure;
+    const kvr_error *failure = &hooks->vm.failure;
+    if (run == KVR_RUN_FAILED && policy->host.frame.missed_label && kvr_is_about_nil(failure)) {
+        kvr_error_set(&policy->doubt, "%s (on a sample worker, which has no labels)",
+                      failure->message);
+    } else {
+        policy->last_error = *failure;
         memset(hooks->active, 0, sizeof hooks->active);
     }
 }

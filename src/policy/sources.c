@@ -14,6 +14,7 @@
 
 static const char SHIPPED[] = "default/";
 static const char LIBRARY[] = "library:";
+static const char LIBRARY_FOLDER[] = "library/";
 static const char LIBRARY_ASSETS[] = "policies/library/";
 
 const char *const kvr_hook_files[KVR_HOOK_FILE_COUNT] = {"gate.lua", "key.lua", "weight.lua",
@@ -111,13 +112,14 @@ static kvr_status read_library(kvr_sources *sources, const char *name, kvr_error
                                                          : status;
 }
 
-/* Also takes "score.lau" and "score.LUA", so that they are reported and not passed over. */
+/* Also takes "score.lau", "score.LUA" and "score.lua.txt", so that they are reported. */
 static bool is_wanted(const char *name) {
     const char *dot = strrchr(name, '.');
     if (name[0] == '.' || !dot || ends_with(name, "_spec.lua")) {
         return false;
     }
-    return kvr_text_is_nocase(kvr_text_of(dot), ".lua") || strcmp(dot, ".lau") == 0;
+    return kvr_text_is_nocase(kvr_text_of(dot), ".lua") || strcmp(dot, ".lau") == 0 ||
+           ends_with(name, ".lua.txt");
 }
 
 kvr_status kvr_sources_read(kvr_sources *sources, const char *directory, kvr_error *error) {
@@ -165,6 +167,8 @@ kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *con
         *content = kvr_buf_text(&file->content);
     } else if (kvr_text_starts(kvr_text_of(name), SHIPPED)) {
         *content = shipped(name + strlen(SHIPPED));
+    } else if (kvr_text_starts(kvr_text_of(name), LIBRARY_FOLDER)) {
+        *content = shipped(name);
     }
     return content->data ? KVR_OK : KVR_ENOTFOUND;
 }

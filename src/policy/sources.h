@@ -31,8 +31,9 @@ void kvr_sources_free(kvr_sources *sources);
 /* NULL if it has not been read. */
 kvr_source *kvr_sources_find(const kvr_sources *sources, const char *name);
 
-/* Marks a file as used and returns its text. A subfolder's files are read when first asked for, and
- * "default/NAME" is otherwise the shipped file. KVR_ENOTFOUND leaves `error` alone. */
+/* Marks a file as used and returns its text. A subfolder's files are read when first asked for.
+ * "default/NAME" and "library/..." are otherwise the shipped files. KVR_ENOTFOUND leaves `error`
+ * alone. */
 kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *content,
                            kvr_error *error);
 

@@ -24,14 +24,16 @@ struct kvr_policy {
     kvr_sources sources;
     kvr_sources no_sources; /* the shipped VM's, which no file of the directory can shadow */
     bool defined[KVR_HOOK_COUNT];
-    bool rehearsing; /* failures are not logged, and the first one ends the load */
-    double epoch_s;  /* the first time that it was told, or NaN */
-    uint64_t scored; /* candidates, in all */
+    bool wants_labels; /* so it may well refuse the samples, which have none */
+    bool rehearsing;   /* failures are not logged, and the first one ends the load */
+    double epoch_s;    /* the first time that it was told, or NaN */
+    uint64_t scored;   /* candidates, in all */
     uint64_t scored_at_flush;
     uint64_t random;
     uint64_t errors[KVR_HOOK_COUNT];
     kvr_limiter error_lines[KVR_HOOK_COUNT];
     kvr_error last_error;
+    kvr_error doubt; /* what the samples showed that may be a mistake */
     char refusal[KVR_REFUSAL_BYTES];
     char version[17];
 };

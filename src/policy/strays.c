@@ -22,15 +22,18 @@ static bool is_named_after(const kvr_source *file, kvr_hook hook) {
            kvr_text_is_nocase((kvr_text){stem.data, KVR_MIN(stem.size, strlen(start))}, start);
 }
 
-/* In either of the two usual spellings. */
+/* Whether it has "score = function", "function score(" or "function policy.score(". */
 static bool seems_to_define(const kvr_source *file, kvr_hook hook) {
+    static const char *const forms[][2] = {
+        {" ", " = function"}, {"{", "=function"}, {"function ", "("}, {".", "("}};
     kvr_text text = kvr_buf_text(&file->content);
-    char field[WORD_BYTES];
-    char method[WORD_BYTES];
-    snprintf(field, sizeof field, " %s = function", kvr_hook_name(hook));
-    snprintf(method, sizeof method, ".%s(", kvr_hook_name(hook));
-    return memmem(text.data, text.size, field, strlen(field)) ||
-           memmem(text.data, text.size, method, strlen(method));
+    bool found = false;
+    for (size_t i = 0; i < KVR_COUNT(forms); i++) {
+        char form[WORD_BYTES];
+        snprintf(form, sizeof form, "%s%s%s", forms[i][0], kvr_hook_name(hook), forms[i][1]);
+        found = found || memmem(text.data, text.size, form, strlen(form));
+    }
+    return found;
 }
 
 static kvr_status check_file(const kvr_sources *sources, const kvr_source *file, bool strict,

@@ -2,8 +2,10 @@
 
 #include <lauxlib.h>
 #include <luajit.h>
+#include <stdatomic.h>
 #include <stdio.h>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "policy/blame.h"
 #include "policy/natives.h"
@@ -163,6 +165,14 @@ static int boot(lua_State *lua) {
     return 0;
 }
 
+static void warn_of_slowness(void) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (kvr_watchdog_is_armed() && !atomic_flag_test_and_set(&warned)) {
+        kvr_log(KVR_LOG_WARN, "this LuaJIT cannot cap a policy's memory exactly, so policies run "
+                              "slowly, with the JIT off; use a build of 2020 or later");
+    }
+}
+
 static lua_State *new_state(kvr_vm *vm) {
     vm->arena = kvr_arena_new(vm->options.memory_bytes);
     if (!vm->arena) {
@@ -173,6 +183,7 @@ static lua_State *new_state(kvr_vm *vm) {
         kvr_arena_free(vm->arena);
         vm->arena = NULL;
         lua = luaL_newstate();
+        warn_of_slowness();
     }
     return lua;
 }

@@ -50,11 +50,11 @@ end
 ---@param name any
 ---@param amount any
 local function count(name, amount)
+  local at = counters[name] or find_counter(name)
   amount = amount == nil and 1 or amount
   if type(amount) ~= "number" or not (amount >= 0 and amount < 1 / 0) then
     raise("a counter only goes up, by a finite number; not by %s", describe(amount))
   end
-  local at = counters[name] or find_counter(name)
   frame.counters[at].value = frame.counters[at].value + amount
 end
 
@@ -76,6 +76,9 @@ end
 ---@param workers kvroute.Worker[]
 ---@return kvroute.Worker?
 local function best(workers)
+  if type(workers) ~= "table" then
+    raise("kvroute.best takes a list of workers, not %s", describe(workers))
+  end
   local chosen, highest, ties = nil, -1 / 0, 0
   for i = 1, #workers do
     local score = workers[i].score

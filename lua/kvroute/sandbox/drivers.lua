@@ -183,8 +183,16 @@ local function set_pick(worker)
   frame.picked = slot
 end
 
+local LIST = {
+  __index = function(_, index)
+    if index == 0 then
+      raise("workers count from 1; to choose by a hash, write workers[hash %% #workers + 1]")
+    end
+  end,
+}
+
 function drivers.pick(pick)
-  local list = {}
+  local list = setmetatable({}, LIST)
   return function()
     list_eligible(list)
     local worker, reason = pick(list, request)

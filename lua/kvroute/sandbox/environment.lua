@@ -1,10 +1,12 @@
 -- The globals that a policy's files see, and how those files are loaded.
 
 local api = require("kvroute.sandbox.api")
+local compile = require("kvroute.sandbox.compile")
 local mistakes = require("kvroute.sandbox.mistakes")
 local natives = require("kvroute.sandbox.natives")
+local views = require("kvroute.sandbox.views")
 
-local raise = mistakes.raise
+local next, raise, type = next, mistakes.raise, type
 
 ---@param words string
 ---@return table<string, boolean>
@@ -16,7 +18,7 @@ local function set_of(words)
   return set
 end
 
-local GRANTED = set_of([[_VERSION assert error getmetatable ipairs next pairs pcall rawequal rawget
+local GRANTED = set_of([[_VERSION assert error getmetatable ipairs next pcall rawequal rawget
   rawset select setmetatable tonumber tostring type unpack bit math string table]])
 
 --- These read as nil, so that portable code can ask whether they are there.
@@ -43,6 +45,16 @@ end
 ---@return boolean, any ...
 local function late_xpcall(body, handler, ...)
   return handle(handler, pcall(body, ...))
+end
+
+--- It also lists the fields of a view, which is how one looks around.
+---@param value any
+---@return function, table, nil
+local function any_pairs(value)
+  if type(value) == "table" then
+    return next, value, nil
+  end
+  return next, views.copy(value) or raise("pairs takes a table, not %s", mistakes.describe(value))
 end
 
 ---@param globals table<string, any>
@@ -88,13 +100,9 @@ function Environment:run(file)
   if not text then
     return problem and raise("%s", problem) or false
   end
-  local chunk, syntax_error = load(text, "@" .. file, "t", self.globals)
-  if not chunk then
-    error(tostring(syntax_error):find(file, 1, true) and syntax_error
-      or file .. ":1: not Lua source; " .. syntax_error, 0)
-  end
+  local chunk = compile(file, text, self.globals)
   if natives.strict then
-    require("kvroute.sandbox.lint")(file, text, chunk --[[@as function]], self.globals)
+    require("kvroute.sandbox.lint")(file, text, chunk, self.globals)
   end
   self.texts[file], self.results[file] = text, LOADING
   self.results[file] = chunk()
@@ -102,14 +110,23 @@ function Environment:run(file)
 end
 
 ---@param name any
+---@return boolean
+local function is_module_name(name)
+  return type(name) == "string" and name:find("^[%w_][%w_./-]*$") ~= nil
+    and not name:find("[./][./]") and not name:find("%.lua$")
+end
+
+---@param name any
 ---@return any
 function Environment:require(name)
   if MODULES[name] then
     return require(name)
+  elseif name == "kvroute" then
+    return self.globals.kvroute
   elseif WITHHELD[name] then
     raise("policies cannot use '%s'", name)
-  elseif type(name) ~= "string" or not name:find("^[%w_][%w_./-]*$") or name:find("[./][./]") then
-    raise("require takes the name of a file in the policy directory, without its .lua")
+  elseif not is_module_name(name) then
+    raise('require takes a file of the policy directory, as in require("costs") for costs.lua')
   end
   local file = name:gsub("%.", "/") .. ".lua"
   local found, result = self:run(file)
@@ -123,7 +140,7 @@ end
 ---@return kvroute.sandbox.Environment
 function Environment.new()
   local self = setmetatable({ results = {}, texts = {} }, Environment)
-  local globals = { kvroute = api.new(), print = api.print, xpcall = late_xpcall }
+  local globals = { kvroute = api.new(), pairs = any_pairs, print = api.print, xpcall = late_xpcall }
   for name in pairs(GRANTED) do
     globals[name] = _G[name]
   end

@@ -13,6 +13,10 @@ local fields = {}
 
 ---@alias kvroute.sandbox.Getter fun(record: any, name: string): any
 
+--- Each view's getters, by the name that hooks usually give it.
+---@type table<string, table<string, function>>
+fields.of = {}
+
 ---@param value any a kvr_text
 ---@return string?
 local function text(value)
@@ -57,10 +61,13 @@ function fields.nonzero(record, name)
 end
 
 ---@param kind string
----@param getters table<string, kvroute.sandbox.Getter>
 ---@param name any
-function fields.raise_unknown(kind, getters, name)
-  raise("%s has no field '%s'; %s", kind, tostring(name), mistakes.advice(name, getters))
+function fields.raise_unknown(kind, name)
+  local other = kind == "worker" and "request" or "worker"
+  local advice = fields.of[other][name]
+      and ("the %s has; check the hook's arguments, and that it has no `self`"):format(other)
+    or mistakes.advice(name, fields.of[kind])
+  raise("%s has no field '%s'; %s", kind, tostring(name), advice)
 end
 
 ---@param kind string

@@ -1,9 +1,10 @@
--- For `kvroute check`: finds wrong globals and misspelt fields in lines that no sample reaches.
+-- For `kvroute check`: finds wrong globals and misspelt fields in lines that no sample reaches,
+-- and comparisons that can never hold.
 
+local fields = require("kvroute.sandbox.fields")
 local mistakes = require("kvroute.sandbox.mistakes")
 local natives = require("kvroute.sandbox.natives")
 local util = require("jit.util") --[[@as any]]
-local views = require("kvroute.sandbox.views")
 
 --- Opcodes are numbered differently in each release, so they are learned from samples.
 ---@param code string
@@ -53,13 +54,16 @@ local function check_globals(file, code, globals)
   end
 end
 
+---@param text string
+---@return string # its line breaks alone
+local function blank(text)
+  return (text:gsub("[^\n]", ""))
+end
+
 --- The text without its comments and strings, near enough, and with every line in its place.
 ---@param text string
 ---@return string
 local function code_of(text)
-  local function blank(long)
-    return (long:gsub("[^\n]", ""))
-  end
   return (text:gsub("%[=*%[.-%]=*%]", blank):gsub('"[^"\n]*"', ""):gsub("'[^'\n]*'", "")
     :gsub("%-%-[^\n]*", ""))
 end
@@ -71,9 +75,9 @@ end
 ---@param name string
 ---@return string? meant
 local function meant_field(code, kind, name)
-  local fields = views.fields[kind]
-  if fields and not fields[name] and not code:find("%f[%w_]" .. name .. "%s*=[^=]") then
-    return natives.suggest(name, mistakes.sorted_keys(fields))
+  local known = fields.of[kind]
+  if known and not known[name] and not code:find("%f[%w_]" .. name .. "%s*=[^=]") then
+    return natives.suggest(name, mistakes.sorted_keys(known))
   end
 end
 
@@ -90,6 +94,27 @@ local function check_fields(file, code)
   end
 end
 
+local TIERS = { gpu = true, cpu = true, disk = true, external = true }
+local VALUES =
+  { ["event.type"] = { stored = true, removed = true }, ["event.tier"] = TIERS, tier = TIERS }
+
+--- `tier` is a likely name for other things too, so it counts only in the file that is handed one.
+---@param file string
+---@param text string
+local function check_comparisons(file, text)
+  local number = 0
+  for line in text:gsub("%-%-%[=*%[.-%]=*%]", blank):gmatch("([^\n]*)\n?") do
+    number = number + 1
+    for name, value in line:gsub("%-%-.*", ""):gmatch("([%w_.]+)%s*[=~]=%s*[\"'](.-)[\"']") do
+      local known = (name ~= "tier" or file == "weight.lua") and VALUES[name]
+      if known and not known[value] then
+        mistakes.raise("%s:%d: %s is never '%s'; %s", file, number, name, value,
+          mistakes.advice(value, known))
+      end
+    end
+  end
+end
+
 --- Raises the first mistake.
 ---@param file string
 ---@param text string
@@ -98,4 +123,5 @@ end
 return function(file, text, chunk, globals)
   check_globals(file, chunk, globals)
   check_fields(file, code_of(text))
+  check_comparisons(file, text)
 end

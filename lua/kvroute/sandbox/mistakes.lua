@@ -3,6 +3,7 @@
 local natives = require("kvroute.sandbox.natives")
 
 local concat, format, sort = table.concat, string.format, table.sort
+local istype = require("ffi").istype
 
 local mistakes = {}
 
@@ -20,6 +21,10 @@ function mistakes.describe(value)
     return "NaN"
   elseif value == nil or type(value) == "boolean" or type(value) == "number" then
     return tostring(value)
+  elseif type(value) == "userdata" then -- a view, which prints as its kind
+    return "the " .. tostring(value)
+  elseif type(value) == "cdata" then
+    return istype("struct worker", value) and "a worker" or "a boxed number"
   end
   return "a " .. type(value)
 end

@@ -24,6 +24,12 @@ local HOMES = {
   finish = "score.lua",
 }
 
+---@param file string
+---@return string # the name of its main hook
+local function stem_of(file)
+  return (file:gsub("%.lua$", ""))
+end
+
 ---@param text string
 ---@param pattern string
 ---@return integer # the last line that matches, or 1
@@ -61,6 +67,8 @@ local function check_field(file, name, value)
     return ("the hook '%s' belongs in %s"):format(name, HOMES[name])
   elseif HOMES[name] and type(value) ~= "function" then
     return ("the hook '%s' must be a function, not %s"):format(name, mistakes.describe(value))
+  elseif type(name) == "number" and type(value) == "function" then
+    return ("each hook needs its name, as in `return { %s = ... }`"):format(stem_of(file))
   elseif not HOMES[name] and type(value) == "function" and tostring(name):sub(1, 1) ~= "_" then
     local known = {}
     for _, hook in ipairs(HOOKS) do
@@ -83,10 +91,12 @@ local function load_hooks(environment, file, results)
     return
   end
   local text = environment.texts[path]
-  if type(module) ~= "table" then
+  local function refuse(returned)
     raise("%s:%d: the file must return a table of hooks, as in `return { %s = function ... }`; "
-      .. "it returned %s", path, last_line_with(text, "%S"), file:sub(1, -#".lua" - 1),
-      mistakes.describe(module))
+      .. "it returned %s", path, last_line_with(text, "%S"), stem_of(file), returned)
+  end
+  if type(module) ~= "table" then
+    refuse(mistakes.describe(module))
   end
   for name, value in pairs(module) do
     local mistake = check_field(file, name, value)
@@ -94,11 +104,16 @@ local function load_hooks(environment, file, results)
       raise("%s: %s", place_of(path, text, name, value), mistake)
     end
   end
+  local defines = false
   for i, name in ipairs(HOOKS) do
     local hook = HOMES[name] == file and module[name]
     if hook then
       results[i], results[#HOOKS + i] = drivers[name](hook), place_of(path, text, name, hook)
+      defines = true
     end
+  end
+  if not defines and next(module) ~= nil then
+    refuse("a table with no hook")
   end
 end
 

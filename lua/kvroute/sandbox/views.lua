@@ -48,7 +48,7 @@ end
 local function read(kind, getters, record, name)
   local get = getters[name]
   if not get then
-    fields.raise_unknown(kind, getters, name)
+    fields.raise_unknown(kind, name)
   elseif record == nil then
     raise_stale(kind)
   end
@@ -116,6 +116,19 @@ local headers = new_view("request.headers", function(_, name)
     return text(frame.question.request.headers[at].value) or ""
   end
 end)
+
+---@return table<string, string>
+local function copy_headers()
+  if frame.question == nil then
+    raise_stale("request")
+  end
+  local copy, request = {}, frame.question.request
+  for i = 0, request.header_count - 1 do
+    local name = (text(request.headers[i].name) or ""):lower()
+    copy[name] = headers[name]
+  end
+  return copy
+end
 
 ---@param request any
 ---@param tokens any
@@ -192,13 +205,22 @@ views.outcome = new_view("outcome", function(_, name)
   return (read("outcome", OUTCOME, frame.ending, name))
 end)
 
---- Each view's fields, by the name that hooks usually give it.
-views.fields = {
-  worker = workers.fields,
-  event = EVENT,
-  subject = SUBJECT,
-  request = REQUEST,
-  outcome = OUTCOME,
-}
+fields.of.event, fields.of.subject = EVENT, SUBJECT
+fields.of.request, fields.of.outcome = REQUEST, OUTCOME
+
+--- A view's fields as a plain table, or nil for any other value.
+---@param view any
+---@return table?
+function views.copy(view)
+  if view == headers then
+    return copy_headers()
+  end
+  local kind = workers.is_one(view) and "worker" or type(view) == "userdata" and getmetatable(view)
+  local getters, copy = fields.of[kind], {}
+  for name in pairs(getters or {}) do
+    copy[name] = view[name]
+  end
+  return getters and copy
+end
 
 return views

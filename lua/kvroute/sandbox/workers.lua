@@ -56,6 +56,8 @@ local WORKER = {
   score = fields.optional,
 }
 
+fields.of.worker = WORKER
+
 --- Finds a worker that the policy kept from an earlier call.
 ---@param view any
 ---@return boolean
@@ -79,11 +81,12 @@ end
 
 -- A cdata, unlike a table or a proxy, needs no check of its metatable for each candidate. Nothing
 -- else has the slot's type, so the compiler knows that setting it changes no other figure.
-local Worker = ffi.metatype("struct { const uint64_t kvroute_serial; uint16_t kvroute_slot; }", {
+ffi.cdef("struct worker { const uint64_t kvroute_serial; uint16_t kvroute_slot; };")
+local Worker = ffi.metatype("struct worker", {
   __index = function(view, name)
     local get = WORKER[name]
     if not get then
-      raise_unknown("worker", WORKER, name)
+      raise_unknown("worker", name)
     elseif not is_present(view) then
       mistakes.raise("this worker was kept from an earlier call, and is not in this one; "
         .. "look for it among pick's workers, or keep the fields that you need")
@@ -175,7 +178,5 @@ function workers.forget()
   end
   retained = {}
 end
-
-workers.fields = WORKER
 
 return workers
