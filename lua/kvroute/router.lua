@@ -48,6 +48,7 @@ local OPTIONS = kinds.struct("kvr_router_options", {
   guess_bytes = u64,
   reservation_s = number,
   reservation_base = u64,
+  max_reservations = u32,
   guess_s = number,
   confirm_s = number,
   engine_report_s = number,

@@ -32,7 +32,8 @@ local function column_of(candidates, field)
   local cells, informative = { field }, false
   for i, candidate in ipairs(candidates) do
     local value = candidate[field]
-    cells[i + 1] = value and ("%.8g"):format(value) or field == "score" and "excluded" or "nil"
+    cells[i + 1] = type(value) == "number" and ("%.8g"):format(value)
+      or (field == "score" and "excluded" or tostring(value))
     informative = informative or (value or 0) ~= 0
   end
   return cells, informative
@@ -62,7 +63,7 @@ function Decision:__tostring()
       append_column(lines, cells)
     end
   end
-  local outcome = self.chosen and "went to worker " .. self.instance_id
+  local outcome = self.chosen and "went to worker " .. tostring(self.instance_id)
     or ("was refused with %q"):format(self.refusal)
   return ("a prompt of %d tokens %s\n%s"):format(self.prompt_tokens, outcome,
     table.concat(lines, "\n"))

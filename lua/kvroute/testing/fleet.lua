@@ -157,6 +157,10 @@ end
 function Fleet:store(id, prompt, options)
   local event = checked("a store", options, EVENT_FIELDS .. " tokens kind sliding_window")
   local count = math.min(options and options.tokens or math.huge, #tokens_of(prompt))
+  if count < self.block_size then
+    misuse.raise("%d tokens are less than a block of %d, so no engine would store them", count,
+      self.block_size)
+  end
   event.hashes = self:hash_blocks(prompt, count, event)
   event.type, event.block_size, event.tokens = "stored", self.block_size, {}
   for i = 1, #event.hashes * self.block_size do
@@ -285,6 +289,17 @@ end
 ---@return table<string, number>
 function Fleet:counters()
   return self.router:policy_info().counters
+end
+
+for name, method in pairs(Fleet) do
+  if name ~= "new" and type(method) == "function" then
+    Fleet[name] = function(self, ...)
+      if getmetatable(self) ~= Fleet then
+        misuse.raise("call it with a colon, as in fleet:%s()", name)
+      end
+      return method(self, ...)
+    end
+  end
 end
 
 return Fleet
