@@ -90,7 +90,8 @@ describe("the systemd unit and its configuration", function()
       ["=kill "] = "=/bin/true ",
     })
     local path = process.write_file(directory .. "/kvroute.service", unit)
-    assert.not_matches("kvroute.service", succeed({ "systemd-analyze", "verify", "--man=no", path }))
+    local complaints = succeed({ "systemd-analyze", "verify", "--man=no", path })
+    assert.not_matches("kvroute.service", complaints)
   end)
 end)
 
@@ -126,7 +127,7 @@ describe("the Kubernetes manifests", function()
     assert.equal(200, first:proxy("POST", "/v1/completions", CHAT).status)
     process.wait_for(holds_prompt(first), "the first replica to see the prompt")
     local second = replica(first.port)
-    -- Without replay, a peer's blocks count once the engine's next batch shows that none was missed.
+    -- Without replay, a peer's blocks count once the next batch shows that none was missed.
     engine:await_subscribers(2)
     engine:request("POST", "/v1/completions", { prompt = ("other "):rep(80), max_tokens = 1 })
     process.wait_for(holds_prompt(second), "the second replica to know of it too")

@@ -83,7 +83,8 @@ local function describe_installation(title, install)
       local page = process.read_file(prefix .. "/share/man/man1/kvroute.1"):gsub("\\%-", "-")
       local flags = 0
       for command in as_user("kvroute --help"):gmatch("\n  (%l+)") do
-        local section = assert(page:match('\n%.SS "kvroute ' .. command .. "(.-)\n%.S[SH]"), command)
+        local section = page:match('\n%.SS "kvroute ' .. command .. "(.-)\n%.S[SH]")
+        assert(section, command)
         for flag in as_user("kvroute " .. command .. " --help"):gmatch("\n  (%-%-%S+)") do
           assert(flag == "--help" or section:find("\n.TP\n\\fB" .. flag .. "\\fI", 1, true), flag)
           flags = flags + 1

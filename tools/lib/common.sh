@@ -56,11 +56,11 @@ use_checkout() {
     export KVROUTE_BUILD=$PWD/build LUA_PATH="./?.lua;./lua/?.lua;./lua/?/init.lua;${LUA_PATH:-;}"
 }
 
-# Puts the given PyPI packages in a virtual environment, whose programs are in $python_bin.
+# need_python FILE: installs its PyPI packages in a virtual environment, with programs in $python_bin.
 python_bin=$tool_cache/python/bin
 need_python() {
     [[ -x $python_bin/pip ]] || python3 -m venv "$tool_cache/python"
-    quietly "$python_bin/pip" install "$@"
+    quietly "$python_bin/pip" install -r "$1"
 }
 
 source tools/lib/packages.sh
