@@ -1,62 +1,61 @@
 -- Choose the worker where a request costs the least time, to itself and to the others there.
--- docs/simulator.md has the reasoning and the results. Only the ratios of these figures matter.
+-- docs/simulator.md has the reasoning and the results. Only the ratios of the times matter.
 
 local TOKEN_S, ATTENTION_S = 32e-6, 1e-9 -- to prefill a token, and more for each one before it
-local WAIT_S = 40e-6 -- to wait for a token of another request's prefill
+local WAIT_S = 50e-6 -- to wait for a token of another request's prefill
 local CONTEXT_S = 10e-6 -- to decode beside a token of another request's prompt
 local BURDEN_S = 2e-6 -- for another request to decode beside a token of this one's
-local EVICTION = 5 -- a prefill also evicts what could have been reused: this many times its cost
+local EVICTION = 5 -- a prefill evicts what could have been reused: this many times its own cost
 local STALL = 0.5 -- and each request in flight bears this much of it
-local CROWD = 6 -- at this many requests to a worker, a queue counts double
-local STARVED = 0.1 -- with less than this of a fair share of the prefills, a worker's cache is idle
-local MEMORY = 10 -- the history covers about this many requests for each worker
+local CROWD = 12 -- at this many requests to a worker, queues count double and the future half
+local MEMORY, PATIENCE = 10, 3 -- the spans of `prefills` and `slacks`, in rounds
+local SLOTS = 4096 -- workers that happen to share one get the mean of their histories
 
+local max, min = math.max, math.min
 local policy = {}
 
--- The history: the tokens that each worker prefilled, as a moving mean over finished requests.
--- Rather than fade the old entries, each new one gets a greater `weight`.
-local prefilled = {} ---@type table<string, number>
-local total, weight, window, stale = 0, 1, MEMORY, true
+-- Two moving means for each worker: the tokens that it prefills in a round (one request for each
+-- worker of the fleet), and how far its requests in flight fall short of the mean, as a share.
+local prefills, slacks = {}, {} ---@type number[], number[]
+for slot = 1, SLOTS do
+  prefills[slot], slacks[slot] = 0, 0
+end
+
+---@param worker kvroute.Worker
+---@return integer
+local function slot_of(worker)
+  return bit.band(bit.bxor(worker.instance_id, 256 * worker.dp_rank), SLOTS - 1) + 1
+end
 
 ---@param worker kvroute.Worker
 ---@param request kvroute.Request
 ---@return number
 function policy.score(worker, request)
-  local fleet_requests, worker_count = request.fleet_requests, request.worker_count
-  window = MEMORY * worker_count
-  stale = stale or fleet_requests == 0 -- so on an idle fleet, the longest prefix wins
-  local coming_tokens, eviction = 0, EVICTION
-  if not stale then
-    -- In a request's lifetime, about as many others arrive as are in flight now.
-    local own = prefilled[worker.key] or 0
-    coming_tokens = own / weight * fleet_requests
-    -- An idle cache is worth filling. That is how a hot prefix reaches every worker.
-    local starved = math.max(0, 1 - own / total * worker_count / STARVED)
-    eviction = EVICTION * (1 - starved * (1 - 1 / weight))
-  end
+  local requests, fleet, size = worker.active_requests, request.fleet_requests, request.worker_count
+  local slot, mean = slot_of(worker), fleet / size
+  local keep = min(1, fleet) -- an idle fleet forgets, so the longest prefix wins
+  local drift = ((mean - requests) / (mean + 0.1) - slacks[slot]) / (PATIENCE * size + fleet)
+  slacks[slot] = keep * (slacks[slot] + drift)
+  prefills[slot] = keep * prefills[slot] * (1 - 1 / (MEMORY * size))
 
-  local tokens, cached = request.prompt_tokens, worker.credit_tokens
-  local prefill_s = math.max(1, tokens - cached) * (TOKEN_S + ATTENTION_S * (tokens + cached) / 2)
-  local queued_tokens = worker.pending_prefill_tokens * (1 + fleet_requests / worker_count / CROWD)
-  return -(prefill_s * (1 + eviction + STALL * worker.active_requests)
-    + WAIT_S * (queued_tokens + coming_tokens)
-    + CONTEXT_S * worker.active_tokens
-    + BURDEN_S * tokens * worker.active_requests)
+  local tokens, cached, active = request.prompt_tokens, worker.credit_tokens, worker.active_tokens
+  local prefill_s = max(1, tokens - cached) * (TOKEN_S + ATTENTION_S * (tokens + cached) / 2)
+  local eviction = EVICTION * min(1, 2 * (1 - slacks[slot])) -- an underused cache is worth filling
+  local crowding = 1 + mean / CROWD
+  local queued = worker.pending_prefill_tokens * crowding
+  local coming = prefills[slot] * mean / crowding -- the prefills that will interrupt this answer
+  local unbooked = tokens * max(0, (worker.engine_waiting or 0) - requests) -- from other clients
+  local overflow = min(active, max(0, active + tokens - (worker.capacity_tokens or math.huge)))
+  return -(prefill_s * (1 + eviction + STALL * requests)
+    + WAIT_S * (queued + coming + unbooked + overflow)
+    + CONTEXT_S * active + BURDEN_S * tokens * requests)
 end
 
 ---@param worker kvroute.Worker
 ---@param outcome kvroute.Outcome
 function policy.finish(worker, outcome)
-  if stale or weight > 1e100 then -- which also drops the workers that have left
-    for key in pairs(prefilled) do
-      prefilled[key] = nil
-    end
-    total, weight, stale = 0, 1, false
-  end
-  weight = weight * (1 + 1 / window)
-  local entry = math.max(1, outcome.prompt_tokens - outcome.predicted_tokens) * weight / window
-  prefilled[worker.key] = (prefilled[worker.key] or 0) + entry
-  total = total + entry
+  local slot = slot_of(worker)
+  prefills[slot] = prefills[slot] + (outcome.prompt_tokens - outcome.predicted_tokens) / MEMORY
 end
 
 return policy
