@@ -100,6 +100,7 @@ typedef struct {
     const void *owner;
     const kvr_spec *specs;
     size_t count;
+    bool begun;
     size_t done;
     kvr_status status;
     kvr_error error;

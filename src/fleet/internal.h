@@ -80,7 +80,8 @@ void kvr_member_set_warned(kvr_member *member, uint32_t bits);
 
 /* ---- sync.c ---- */
 
-/* Removes the leaving registrations that have no request left. */
-void kvr_fleet_see_off(kvr_fleet *fleet);
+/* Removes a few of the leaving registrations that have no request left, and sets a timer for the
+ * others. Returns true if more of them may be ready. */
+bool kvr_fleet_see_off(kvr_fleet *fleet);
 
 #endif

@@ -6,7 +6,7 @@
 static const double DEPARTURE_POLL_S = 0.1;
 
 /* How many workers come or go in one turn of the loop. Their sockets take most of the time. */
-enum { SLICE = 8 };
+enum { SLICE = 8, UNCHANGED_SLICE = 256 };
 
 static bool is_idle(const kvr_instance *instance, const kvr_spec *spec) {
     for (size_t i = 0; i < instance->members.count; i++) {
@@ -25,13 +25,11 @@ typedef struct {
     bool waiting; /* for a request to end */
 } departures;
 
-/* One that binds never waits for the next round, since a newcomer may need its address. */
 static void see_off(kvr_instance *instance, departures *done) {
     size_t before = instance->specs.count;
-    kvr_members_show_state(instance);
-    for (size_t i = before; i-- > 0;) {
+    for (size_t i = before; i-- > 0 && done->removed < SLICE;) {
         kvr_registration *registration = kvr_registration_of(instance->specs.items[i]);
-        if (!registration->leaving || (done->removed >= SLICE && !registration->spec.bind)) {
+        if (!registration->leaving) {
             continue;
         }
         if (is_idle(instance, &registration->spec)) {
@@ -47,14 +45,15 @@ static void see_off(kvr_instance *instance, departures *done) {
     }
 }
 
-void kvr_fleet_see_off(kvr_fleet *fleet) {
+bool kvr_fleet_see_off(kvr_fleet *fleet) {
     departures done = {0};
-    for (size_t i = fleet->instances.count; i-- > 0;) {
+    for (size_t i = fleet->instances.count; i-- > 0 && done.removed < SLICE;) {
         see_off(fleet->instances.items[i], &done);
     }
     if (done.removed >= SLICE || done.waiting) {
         kvr_timer_set(fleet->departures, done.removed >= SLICE ? 0 : DEPARTURE_POLL_S);
     }
+    return done.removed >= SLICE;
 }
 
 static bool keeps_members(const kvr_spec *old, const kvr_spec *spec) {
@@ -136,13 +135,15 @@ static void confirm(kvr_fleet *fleet, const void *owner, const kvr_spec *spec) {
     }
 }
 
-/* Those that stay are confirmed, and those that go are seen off, before any new one is added. */
-static void begin(kvr_fleet *fleet, const kvr_sync *sync) {
+static void begin(kvr_fleet *fleet, kvr_sync *sync) {
+    sync->begun = true;
     mark_leaving(fleet, sync->owner);
     for (size_t i = 0; i < sync->count; i++) {
         confirm(fleet, sync->owner, &sync->specs[i]);
     }
-    kvr_fleet_see_off(fleet);
+    for (size_t i = 0; i < fleet->instances.count; i++) {
+        kvr_members_show_state(fleet->instances.items[i]);
+    }
 }
 
 static void sync_next(kvr_fleet *fleet, kvr_sync *sync) {
@@ -160,13 +161,18 @@ static void sync_next(kvr_fleet *fleet, kvr_sync *sync) {
     }
 }
 
-/* A new worker moves the version twice, for its instance and for its member. */
+/* Those that go are seen off first, since a new one may need an address that they have bound. A new
+ * worker moves the version twice, for its instance and for its member. */
 bool kvr_fleet_sync_slice(kvr_fleet *fleet, kvr_sync *sync) {
-    if (sync->done == 0) {
+    if (!sync->begun) {
         begin(fleet, sync);
     }
+    if (sync->done == 0 && kvr_fleet_see_off(fleet)) {
+        return true;
+    }
+    size_t end = KVR_MIN(sync->count, sync->done + UNCHANGED_SLICE);
     for (uint64_t start = fleet->version;
-         sync->done < sync->count && (fleet->version - start) / 2 < SLICE;) {
+         sync->done < end && (fleet->version - start) / 2 < SLICE;) {
         sync_next(fleet, sync);
     }
     return sync->done < sync->count;

@@ -1,3 +1,4 @@
+local events = require("tests.support.events")
 local openapi = require("tests.support.openapi")
 local process = require("tests.support.process")
 local scene = require("tests.support.scene")
@@ -88,6 +89,52 @@ describe("the control port", function()
     for path, item in pairs(openapi.document.paths) do
       local status = router:proxy(next(item):upper(), path:gsub("{id}", "1"), "{}").status
       assert.equal(path == "/health" and 200 or 404, status, path)
+    end
+  end)
+end)
+
+describe("secrets", function()
+  after_each(scene.close)
+
+  it("stay out of the log, the metrics and every listing, whatever goes wrong", function()
+    local engine = scene.engine({ api_key = "secret-key" })
+    local spec = ("%s,key_file=%s/key"):format(engine.url, process.temp_dir({ key = "secret-key" }))
+    local env = { KVROUTE_TOKEN = "secret-token" }
+    local router = scene.router({ "--worker", spec, proxy = true, env = env, token = "secret-token" })
+    process.wait_for(function() return router:request("GET", "/ready").status == 200 end)
+    local prompt, salted = events.prompt(), { model_name = "plain", cache_salt = "secret-salt" }
+    prompt.tokens[1] = 987654321
+    scene.rank(router, 1, { model_name = "plain" }):deliver(
+      events.stored(prompt, { cache_salt = "secret-salt" }),
+      events.stored(prompt, { cache_salt = "secret-salt", medium = "FS" }),
+      events.stored(prompt, { cache_salt = "secret-salt", block_size = "x" })
+    )
+    local function chat(key)
+      local messages = { { role = "user", content = "secret-prompt" } }
+      local body = { model = "m", messages = messages, cache_salt = "secret-salt", user = "secret-user" }
+      return router:proxy("POST", "/v1/chat/completions", body, { authorization = "Bearer " .. key })
+    end
+
+    assert.equal(8, router:route(prompt.tokens, salted).cached_tokens)
+    router:route(prompt.tokens, { model_name = "plain", session = "secret-user", reserve = true })
+    assert.equal(200, chat("secret-key").status)
+    assert.equal(401, chat("secret-but-wrong").status)
+    router:proxy("POST", "/v1/completions", '{"model": "m", "prompt": "secret-prompt')
+    router:request("POST", "/route", '{"token_ids": [987654321, secret-prompt')
+    router:request("GET", "/secret-path?secret-query", nil, { authorization = "Bearer secret" })
+    router:request("GET", "/workers", nil, { authorization = "Bearer secret" })
+    engine:kill()
+    assert.is_true(chat("secret-key").status >= 500)
+
+    local paths = { "/metrics", "/workers", "/policy", "/history", "/decisions" }
+    for _, decision in ipairs(router:call("GET", "/decisions")) do
+      paths[#paths + 1] = "/decisions/" .. decision.id
+    end
+    assert.is_true(#paths >= 9)
+    for _, path in ipairs(paths) do
+      local shown = router:request("GET", path).body .. router:log()
+      assert.not_matches("secret", shown)
+      assert.not_matches("987654321", shown)
     end
   end)
 end)

@@ -184,6 +184,29 @@ describe("the configuration", function()
     process.wait_for(function() return not router:worker(1) end, "its departure")
   end)
 
+  it("hands a bound endpoint from a worker that leaves to one that comes", function()
+    local path = scene.fleet_file(20)
+    local router = scene.router({ "--config", path })
+
+    process.write_file(path, (process.read_file(path):gsub("instance_id = i", "%0 + 100")))
+    router:call("POST", "/reload")
+    assert.same({ 20, "t1" }, { #router:workers(), router:listener(101).topic })
+  end)
+
+  it("follows a ConfigMap's swapped link", function()
+    local publisher, mount = scene.publisher(), process.temp_dir()
+    local function link(source)
+      process.run({ "ln", "-s", process.temp_dir({ c = source }), mount .. "/..data_tmp" })
+      assert(os.rename(mount .. "/..data_tmp", mount .. "/..data"))
+    end
+    link(fleet(worker(1, publisher)))
+    process.run({ "ln", "-s", "..data/c", mount .. "/c" })
+    local router = scene.router({ "--config", mount .. "/c" })
+
+    link(fleet(worker(2, publisher)))
+    process.wait_for(function() return router:worker(2) and not router:worker(1) end, "the swap")
+  end)
+
   it("keeps the fleet through a broken edit, and says what needs a restart", function()
     local source = fleet(worker(1, scene.publisher()))
     local path = config_file(source)

@@ -76,6 +76,40 @@ describe("a live edit", function()
     process.wait_for(function() return not router:call("GET", "/policy").hooks.score.defined end)
   end)
 
+  it("is seen beside a folder of many files", function()
+    run("mkdir", directory .. "/traces")
+    for i = 1, 5000 do
+      process.write_file(directory .. "/traces/" .. i, "")
+    end
+    start(directory)
+
+    process.write_file(file, scoring(2))
+    await_score(2)
+  end)
+
+  it("is not made by a spec or an editor's own file, and so keeps the policy's state", function()
+    local shadow = process.temp_dir({ ["score.lua"] = scoring(1) })
+    router = scene.router({ "--policies", directory, "--shadow", shadow })
+    for _, name in ipairs({ "score_spec.lua", ".#score.lua", "score.lua~", ".score.lua.swp" }) do
+      process.write_file(directory .. "/" .. name, "return {")
+    end
+
+    process.write_file(shadow .. "/score.lua", scoring(2)) -- shows when the watcher has looked
+    process.wait_for(function() return router:metric("kvroute_shadow_reloads_total") > 0 end)
+    assert.equal(0, router:metric("kvroute_policy_reloads_total"))
+  end)
+
+  it("that takes the directory away leaves the old policy, until it is back", function()
+    start(directory)
+    assert(os.rename(directory, directory .. ".away"))
+    process.wait_for(function() return reloads("error") > 0 end, "the failure")
+    assert.equal(1, router:route({}).score)
+
+    process.write_file(directory .. ".away/score.lua", scoring(2))
+    assert(os.rename(directory .. ".away", directory))
+    await_score(2)
+  end)
+
   it("that is broken leaves the old policy, and is reported with its line", function()
     start(directory)
     local version = router:call("GET", "/policy").version
@@ -186,5 +220,20 @@ describe("--shadow", function()
     assert.equal(2, router:metric("kvroute_shadow_decisions_total"))
     assert.equal(1, router:metric("kvroute_shadow_disagreements_total"))
     assert.equal(512, router:metric("kvroute_shadow_cached_tokens_total", 'policy="live"'))
+  end)
+
+  it("changes no choice and no load when it fails, or when its edit is broken", function()
+    local shadow = process.temp_dir({ ["score.lua"] = scoring("request.session == 'x' and {} or 1") })
+    local router = scene.router({ "--shadow", shadow })
+    scene.rank(router, 1)
+
+    assert.equal(1, router:route({ 1 }, { session = "x", reserve = true }).instance_id)
+    assert.equal(1, router:listener(1).load.active_requests)
+    process.write_file(shadow .. "/score.lua", "return {")
+    local state = router:request("POST", "/reload").json
+    assert.matches("score.lua:1:", state.shadow.reload_error)
+    assert.same({ 1, 0 }, { state.shadow.hooks.score.errors, state.hooks.score.errors })
+    assert.equal(http.null, state.reload_error)
+    assert.equal(0, router:metric("kvroute_policy_errors_total"))
   end)
 end)

@@ -40,6 +40,17 @@ describe("POST /route", function()
     assert.same({ "route", 2, 8, 2 }, { kept.via, kept.instance_id, kept.cached_tokens, #kept.candidates })
   end)
 
+  it("has its like in the proxy, whose decisions also tell how the request ended", function()
+    local engine = scene.engine()
+    local router = scene.router({ "--worker", engine.url, "--worker", scene.engine().url, proxy = true })
+    process.wait_for(function() return router:request("GET", "/ready").status == 200 end)
+
+    local reply = router:proxy("POST", "/v1/completions", { model = "m", prompt = "a b c" })
+    local decision = router:call("GET", "/decisions/" .. reply.headers["x-kvroute-request-id"])
+    assert.same({ "/v1/completions", 200, 2 }, { decision.via, decision.status, #decision.candidates })
+    assert.same({ reply.headers["x-kvroute-worker"], 0 }, { decision.worker, decision.delivered_tokens })
+  end)
+
   it("keeps the last kept_decisions, and lists the newest first", function()
     local files = process.temp_dir({ ["kvroute.lua"] = "return { kept_decisions = 4 }" })
     local router, ids = scene.router({ "--config", files .. "/kvroute.lua" }), {}

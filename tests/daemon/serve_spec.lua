@@ -128,13 +128,14 @@ describe("GET /metrics", function()
     publisher:deliver(events.stored(prompt))
     publisher:lose()
     publisher:deliver(
-      events.stored(prompt, { cache_salt = "secret-salt" }),
+      events.stored(prompt),
       events.stored(prompt:slice(1, 1), { medium = "CPU" }),
       events.stored(prompt, { medium = "FS" }),
       events.stored(prompt, { locality = "ODD" })
     )
-    router:route({ 987654321 }, { model_name = AWKWARD, cache_salt = "secret-salt" })
-    router:request("GET", "/secret-path")
+    router:route({ 1 }, { model_name = AWKWARD })
+    router:request("GET", "/nowhere")
+    assert.equal(200, router:proxy("POST", "/v1/completions", { model = "m", prompt = "a", max_tokens = 1 }).status)
   end)
   teardown(scene.close)
 
@@ -152,14 +153,18 @@ describe("GET /metrics", function()
     assert.matches('kvroute_policy_reloads_total{result="error"} 0\n', text, 1, true)
   end)
 
-  it("shows no salt or token, nor does the log or any listing", function()
-    local shown = router:log()
-    local decision = "/decisions/" .. router:call("GET", "/decisions")[1].id
-    for _, path in ipairs({ "/metrics", "/workers", "/policy", decision }) do
-      shown = shown .. router:request("GET", path).body
+  it("gains no series from what clients send", function()
+    local function count_after(word)
+      router:request("GET", "/" .. word)
+      router:request("GET", "/decisions/" .. word)
+      router:request("POST", "/route", { model_name = word, token_ids = {} })
+      router:route({ 1 }, { lora_name = word, cache_salt = word, session = word })
+      router:proxy("POST", "/v1/completions", { model = word, prompt = word })
+      router:proxy("POST", "/" .. word)
+      router:request("GET", "/metrics")
+      return select(2, router:request("GET", "/metrics").body:gsub("\n", ""))
     end
-    assert.not_matches("secret", shown)
-    assert.not_matches("987654321", shown)
+    assert.equal(count_after("one"), count_after("two"))
   end)
 
   it("is documented, family by family", function()
