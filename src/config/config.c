@@ -127,6 +127,7 @@ static const kvr_field fields[] = {
     {KEY(seed, U64)},
     {KEY(kept_decisions, U32), .most = MOST_DECISIONS},
     {INNER(router, reservation_s, NUMBER)},
+    {INNER(router, max_reservations, U32)},
     {INNER(router, guess_s, NUMBER)},
     {INNER(router, confirm_s, NUMBER)},
     {INNER(router, engine_report_s, NUMBER)},

@@ -218,15 +218,20 @@ static void write_totals(kvr_prom *prom, kvr_daemon *daemon, double now_s) {
     kvr_replica_write_metrics(daemon->replica, prom);
     kvr_discovery_write_metrics(daemon->discovery, prom);
     if (daemon->proxy) {
-        kvr_proxy_write_metrics(daemon->proxy, prom);
+        kvr_proxy_write_totals(daemon->proxy, prom);
     }
     kvr_fleet_write_metrics(daemon->fleet, prom);
 }
 
 /* NULL past the last. */
 static const kvr_instance_family *family_at(const kvr_daemon *daemon, size_t position) {
-    (void)daemon;
-    return position < kvr_fleet_families.count ? &kvr_fleet_families.items[position] : NULL;
+    if (position < kvr_fleet_families.count) {
+        return &kvr_fleet_families.items[position];
+    }
+    position -= kvr_fleet_families.count;
+    return daemon->proxy && position < kvr_proxy_families.count
+               ? &kvr_proxy_families.items[position]
+               : NULL;
 }
 
 typedef struct {

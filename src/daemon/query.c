@@ -1,5 +1,4 @@
 /* The three routes that take a prompt. Their successes allocate nothing and call no printf. */
-#include "base/bounds.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/body.h"
@@ -16,9 +15,8 @@ static int refuse_status(kvr_exchange *exchange, const kvr_request *request, kvr
     case KVR_ELIMIT:
         if (request->reserve) {
             return kvr_refuse(exchange, 429,
-                              "reserve: the limit of %d are open; release each with DELETE "
-                              "/reservations/{id}",
-                              KVR_MAX_RESERVATIONS);
+                              "reserve: as many are open as `max_reservations` allows; release "
+                              "each with DELETE /reservations/{id}");
         }
         return kvr_refuse(exchange, 413, "the prompt is too long");
     default:
@@ -45,24 +43,30 @@ static uint32_t best_hit(const kvr_overlap *rank, const kvr_overlap *end, kvr_ti
 
 static void write_ranks(kvr_buf *out, const kvr_overlap *rank, const kvr_overlap *end,
                         uint32_t least) {
-    kvr_json_open(out, '{');
+    kvr_buf_puts(out, "{");
     for (; rank < end; rank++) {
         if (rank->tokens[KVR_TIER_GPU] >= least) {
-            kvr_json_put_u64(kvr_json_u64_key(out, rank->dp_rank), rank->tokens[KVR_TIER_GPU]);
+            kvr_buf_put_u64(kvr_json_u64_key(out, rank->dp_rank), rank->tokens[KVR_TIER_GPU]);
         }
     }
     kvr_json_close(out, '}');
 }
 
+/* Whole literals cost less than keys and commas, and this runs for each worker with a hit. */
+static inline void put_after(kvr_buf *out, const char *literal, uint32_t tokens) {
+    kvr_buf_puts(out, literal);
+    kvr_buf_put_u64(out, tokens);
+}
+
 /* Dynamo's `disk` takes in external stores too. */
 static void write_instance(kvr_buf *out, const kvr_overlap *first, const kvr_overlap *end) {
     uint32_t longest = best_hit(first, end, KVR_TIER_EXTERNAL);
-    kvr_json_open(kvr_json_u64_key(out, first->instance_id), '{');
-    kvr_json_put_u64(kvr_json_key(out, "longest_matched"), longest);
-    kvr_json_put_u64(kvr_json_key(out, "gpu"), best_hit(first, end, KVR_TIER_GPU));
-    write_ranks(kvr_json_key(out, "dp"), first, end, 0);
-    kvr_json_put_u64(kvr_json_key(out, "cpu"), best_hit(first, end, KVR_TIER_CPU));
-    kvr_json_put_u64(kvr_json_key(out, "disk"), longest);
+    put_after(kvr_json_u64_key(out, first->instance_id), "{\"longest_matched\":", longest);
+    put_after(out, ",\"gpu\":", best_hit(first, end, KVR_TIER_GPU));
+    kvr_buf_puts(out, ",\"dp\":");
+    write_ranks(out, first, end, 0);
+    put_after(out, ",\"cpu\":", best_hit(first, end, KVR_TIER_CPU));
+    put_after(out, ",\"disk\":", longest);
     kvr_json_close(out, '}');
 }
 

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "daemon/control.h"
+#include "router/swap.h"
 
 static const char *const subject_names[] = {"policy", "shadow policy", "configuration"};
 
@@ -14,19 +15,17 @@ typedef struct {
     uint64_t ticket;
 } caller;
 
-static void install(kvr_daemon *daemon, kvr_subject subject, kvr_policy *policy) {
+/* Returns the policy before, or NULL. */
+static kvr_policy *install(kvr_daemon *daemon, kvr_subject subject, kvr_policy *policy) {
     kvr_policy_info info;
     kvr_policy_get_info(policy, &info);
     const char *directory =
         subject == KVR_WATCH_SHADOW ? daemon->config->shadow : daemon->config->policies;
     kvr_log(KVR_LOG_INFO, "loaded the %s %s, %s%s", subject_names[subject], info.version,
             directory ? "from " : "which is built in", directory ? directory : "");
-    if (subject == KVR_WATCH_SHADOW) {
-        kvr_router_set_shadow(daemon->router, policy);
-    } else {
-        kvr_router_set_policy(daemon->router, policy);
-    }
     kvr_router_get_stats(daemon->router, &daemon->trial_start);
+    return subject == KVR_WATCH_SHADOW ? kvr_router_swap_shadow(daemon->router, policy)
+                                       : kvr_router_swap_policy(daemon->router, policy);
 }
 
 kvr_discovery_options kvr_discovery_options_of(const kvr_daemon *daemon, const kvr_config *config) {
@@ -75,8 +74,7 @@ static bool apply(kvr_daemon *daemon, kvr_subject subject, kvr_loaded *loaded) {
         kvr_log(KVR_LOG_ERROR, "%s; the %s that was running stays", loaded->error.message,
                 subject_names[subject]);
     } else if (subject != KVR_WATCH_CONFIG) {
-        install(daemon, subject, loaded->policy);
-        loaded->policy = NULL;
+        loaded->policy = install(daemon, subject, loaded->policy);
     } else if (apply_config(daemon, loaded)) {
         return true;
     }
@@ -165,7 +163,7 @@ kvr_status kvr_reload_start(kvr_daemon *daemon, kvr_error *error) {
             if (!policy) {
                 return KVR_EINVAL;
             }
-            install(daemon, subject, policy);
+            kvr_policy_free(install(daemon, subject, policy));
         }
     }
     if (!config->policies && !config->shadow && !daemon->origin->path) {

@@ -130,6 +130,14 @@ static bool is_due(watch *subject, const char *path, bool asked) {
     return true;
 }
 
+static void discard(kvr_reload *reload) {
+    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
+        kvr_policy_free(reload->subjects[subject].policy);
+        kvr_config_free(&reload->subjects[subject].config);
+        reload->subjects[subject] = (kvr_loaded){0};
+    }
+}
+
 static bool load_edits(kvr_watcher *watcher, bool asked) {
     const kvr_watcher_options *options = &watcher->options;
     bool any = asked;
@@ -176,6 +184,7 @@ static void *run_thread(void *context) {
         bool asked = watcher->asked != watcher->reload.ticket;
         watcher->reload.ticket = watcher->asked;
         pthread_mutex_unlock(&watcher->lock);
+        discard(&watcher->reload);
         bool any = load_edits(watcher, asked);
         pthread_mutex_lock(&watcher->lock);
         watcher->delivering = any;
@@ -186,14 +195,6 @@ static void *run_thread(void *context) {
     pthread_mutex_unlock(&watcher->lock);
     kvr_watchdog_disarm();
     return NULL;
-}
-
-static void discard(kvr_reload *reload) {
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        kvr_policy_free(reload->subjects[subject].policy);
-        kvr_config_free(&reload->subjects[subject].config);
-        reload->subjects[subject] = (kvr_loaded){0};
-    }
 }
 
 /* The descriptor stays readable, and so brings the loop back here, until the reload is done. */
@@ -208,7 +209,6 @@ static void on_wake(evutil_socket_t fd, short what, void *context) {
     }
     eventfd_t count;
     eventfd_read(fd, &count);
-    discard(&watcher->reload);
     pthread_mutex_lock(&watcher->lock);
     watcher->delivering = false;
     pthread_cond_signal(&watcher->changed);

@@ -13,7 +13,8 @@ typedef struct kvr_watcher kvr_watcher;
 
 typedef enum { KVR_WATCH_POLICY, KVR_WATCH_SHADOW, KVR_WATCH_CONFIG, KVR_WATCH_COUNT } kvr_subject;
 
-/* The callback may take `policy` or `config` over, by zeroing it here. */
+/* The thread frees whatever the callback leaves here. So the callback can swap `policy` for the old
+ * one, which takes milliseconds to free if it has much state. */
 typedef struct {
     bool tried;
     bool ok;

@@ -21,26 +21,29 @@ static bool continues(const char *name, kvr_text word) {
            memcmp(name, word.data, word.size - 1) == 0;
 }
 
-/* The field's name if `word` is nearly that or its flag; its alias likewise; or NULL. */
-static const char *resemblance(const kvr_field *field, kvr_text word) {
-    const char *names[] = {field->name, field->alias ? field->alias : field->name};
-    const char *close = kvr_text_suggest(word, names, KVR_COUNT(names));
-    return !close && field->flag[0] && kvr_text_suggest(word, field->flag, 1) ? field->name : close;
+/* Failing a near miss: the field whose flag it is, or the shortest that continues it. */
+static const char *relative_of(kvr_fields fields, kvr_text word) {
+    const char *longer = NULL;
+    for (size_t i = 0; i < fields.count; i++) {
+        const kvr_field *field = &fields.items[i];
+        if (continues(field->name, word) && (!longer || strlen(field->name) < strlen(longer))) {
+            longer = field->name;
+        }
+        if (field->flag[0] && kvr_text_suggest(word, field->flag, 1)) {
+            return field->name;
+        }
+    }
+    return longer;
 }
 
 static const char *suggest(kvr_fields fields, kvr_text word) {
     const char *close = NULL;
-    const char *longer = NULL;
     for (size_t i = 0; i < fields.count; i++) {
         const kvr_field *field = &fields.items[i];
-        const char *rivals[] = {close, resemblance(field, word)};
-        const char *closer = close && rivals[1] ? kvr_text_suggest(word, rivals, 2) : NULL;
-        close = closer ? closer : close ? close : rivals[1];
-        if (continues(field->name, word) && (!longer || strlen(field->name) < strlen(longer))) {
-            longer = field->name;
-        }
+        const char *rivals[] = {field->name, field->alias ? field->alias : field->name, close};
+        close = kvr_text_suggest(word, rivals, close ? 3 : 2);
     }
-    return close ? close : longer;
+    return close ? close : relative_of(fields, word);
 }
 
 const kvr_field *kvr_fields_find(kvr_fields fields, kvr_text name, kvr_error *error) {

@@ -25,7 +25,12 @@ describe("the control port", function()
     local env = { KVROUTE_TOKEN = false }
     local status, errors = scene.refusal({ "--listen", BEYOND }, { env = env })
     assert.equal(1, status)
-    assert.matches("--token-file FILE or KVROUTE_TOKEN, or waive it with --no-auth", errors, 1, true)
+    assert.matches(
+      "--token-file FILE or KVROUTE_TOKEN, or waive it with --no-auth",
+      errors,
+      1,
+      true
+    )
   end)
 
   it("opens there with a token, or with the waiver", function()
@@ -72,14 +77,18 @@ describe("the control port", function()
     local preflight = router:request("OPTIONS", "/register", nil, { origin = "http://x.example" })
     assert.same({ 405 }, { preflight.status, preflight.headers["access-control-allow-origin"] })
     for _, type in ipairs({ "text/plain", "text/plain; application/json", false }) do
-      assert.equal(415, router:request("POST", "/register", "{}", { ["content-type"] = type }).status)
+      assert.equal(
+        415,
+        router:request("POST", "/register", "{}", { ["content-type"] = type }).status
+      )
     end
   end)
 
   it("serves its own page, under any local name", function()
     local router = scene.router()
     for _, host in ipairs({ "127.0.0.1:1", "localhost:8090", "[::1]:8090" }) do
-      local headers = { host = host, origin = "http://" .. host, ["sec-fetch-site"] = "same-origin" }
+      local headers =
+        { host = host, origin = "http://" .. host, ["sec-fetch-site"] = "same-origin" }
       assert.equal(200, router:request("POST", "/reload", nil, headers).status)
     end
   end)
@@ -100,7 +109,8 @@ describe("secrets", function()
     local engine = scene.engine({ api_key = "secret-key" })
     local spec = ("%s,key_file=%s/key"):format(engine.url, process.temp_dir({ key = "secret-key" }))
     local env = { KVROUTE_TOKEN = "secret-token" }
-    local router = scene.router({ "--worker", spec, proxy = true, env = env, token = "secret-token" })
+    local router =
+      scene.router({ "--worker", spec, proxy = true, env = env, token = "secret-token" })
     process.wait_for(function() return router:request("GET", "/ready").status == 200 end)
     local prompt, salted = events.prompt(), { model_name = "plain", cache_salt = "secret-salt" }
     prompt.tokens[1] = 987654321
@@ -111,8 +121,14 @@ describe("secrets", function()
     )
     local function chat(key)
       local messages = { { role = "user", content = "secret-prompt" } }
-      local body = { model = "m", messages = messages, cache_salt = "secret-salt", user = "secret-user" }
-      return router:proxy("POST", "/v1/chat/completions", body, { authorization = "Bearer " .. key })
+      local body =
+        { model = "m", messages = messages, cache_salt = "secret-salt", user = "secret-user" }
+      return router:proxy(
+        "POST",
+        "/v1/chat/completions",
+        body,
+        { authorization = "Bearer " .. key }
+      )
     end
 
     assert.equal(8, router:route(prompt.tokens, salted).cached_tokens)

@@ -58,7 +58,8 @@ describe("the configuration", function()
 
   it("reads the same with a BOM, CRLF and blank lines", function()
     local source = "\n\n" .. fleet(worker('"18446744073709551615"', scene.publisher())) .. "\n\n"
-    local router = scene.router({ "--config", config_file("\xef\xbb\xbf" .. source:gsub("\n", "\r\n")) })
+    local router =
+      scene.router({ "--config", config_file("\xef\xbb\xbf" .. source:gsub("\n", "\r\n")) })
     assert.equal("18446744073709551615", router:workers()[1].name)
 
     local broken = config_file("\xef\xbb\xbfreturn {\r\n\r\n  lisen = 1,\r\n}\r\n")
@@ -137,7 +138,8 @@ describe("the configuration", function()
       ["local s = 'x' while true do s = s .. s end"] = "memory",
       ["error({})"] = "no string",
     }) do
-      local status, errors = scene.refusal({ "--config", config_file((source:gsub("HOST", address))) })
+      local status, errors =
+        scene.refusal({ "--config", config_file((source:gsub("HOST", address))) })
       assert.equal(2, status, source)
       assert.matches("kvroute.lua", errors, 1, true)
       assert.matches(complaint, errors, 1, true)

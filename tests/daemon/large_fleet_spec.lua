@@ -52,7 +52,8 @@ describe("a large fleet", function()
   end)
 
   it("can change under a listing that waits for its reader, or lose that reader", function()
-    local bulky = "worker.labels = { a = ('x'):rep(4000), b = ('y'):rep(4000), c = ('z'):rep(4000) }"
+    local bulky =
+      "worker.labels = { a = ('x'):rep(4000), b = ('y'):rep(4000), c = ('z'):rep(4000) }"
     local router = scene.router({ "--config", scene.fleet_file(COUNT, bulky) })
     local reader, quitter = scene.connection(router), scene.connection(router)
     reader:send("GET", "/workers?model_name=m")
@@ -77,8 +78,11 @@ describe("a large fleet", function()
     router:call("POST", "/reload")
     assert.equal(COUNT, router:metric("kvroute_workers"))
 
-    local source = "local workers = {} for i = 1, 30 do workers[i] = %q .. i end return { workers = workers }"
-    process.write_file(path, source:format("model=m,events=tcp://" .. scene.address() .. ",instance_id="))
+    local source = "local all = {} for i = 1, 30 do all[i] = %q .. i end return { workers = all }"
+    process.write_file(
+      path,
+      source:format("model=m,events=tcp://" .. scene.address() .. ",instance_id=")
+    )
     router:call("POST", "/reload")
     assert.same(range(1, 30), ids_of(router:workers()))
 

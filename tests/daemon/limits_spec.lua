@@ -18,7 +18,8 @@ describe("the control port's limits", function()
   after_each(scene.close)
 
   it("let a prompt of a million tokens be stored, matched and routed, in capped memory", function()
-    local router, prompt = scene.router({ prefix = scene.memory_cap(1024) }), events.prompt(1000, 1000)
+    local router, prompt =
+      scene.router({ prefix = scene.memory_cap(1024) }), events.prompt(1000, 1000)
     scene.rank(router, 1)
     scene.rank(router, 2):deliver(events.stored(prompt))
     local body = '{"model_name":"m","token_ids":[' .. table.concat(prompt.tokens, ",") .. "]}"
@@ -121,6 +122,24 @@ describe("the control port's limits", function()
     assert.matches("1024 ranks", reply.json.error)
   end)
 
+  it("refuse a reservation past max_reservations, until one is released", function()
+    local router = configured("max_reservations = 2")
+    scene.rank(router, 1)
+    local body = { model_name = "m", token_ids = { 1 }, reserve = true }
+    local first = router:call("POST", "/route", body)
+    router:call("POST", "/route", body)
+
+    local reply = router:request("POST", "/route", body)
+    assert.equal(429, reply.status)
+    assert.matches("max_reservations", reply.json.error)
+    assert.same(
+      { 1, 2 },
+      { router:route({ 1 }).instance_id, router:metric("kvroute_reservations") }
+    )
+    router:call("DELETE", "/reservations/" .. first.reservation_id)
+    router:call("POST", "/route", body)
+  end)
+
   it("shed blocks at index_mb, and say so", function()
     local router, prompt = scene.router({ "--index-mb", "1" }), events.prompt(100000, 1)
     scene.rank(router, 1):deliver(events.stored(prompt))
@@ -135,7 +154,8 @@ describe("a daemon that has run out of descriptors", function()
   after_each(scene.close)
 
   it("serves the clients that it has, does not spin, keeps its policy, and recovers", function()
-    local policy = process.temp_dir({ ["score.lua"] = "return { score = function() return 7 end }" })
+    local policy =
+      process.temp_dir({ ["score.lua"] = "return { score = function() return 7 end }" })
     local router = scene.router({ "--policies", policy, prefix = { "prlimit", "--nofile=256" } })
     scene.rank(router, 1)
     local kept, crowd = scene.connection(router), {}

@@ -1,3 +1,4 @@
+local Puppet = require("tests.proxy.puppet")
 local events = require("tests.support.events")
 local http = require("tests.support.http")
 local process = require("tests.support.process")
@@ -127,6 +128,15 @@ describe("membership by the API", function()
     assert.equal(409, router:request("POST", "/register", { url = engine.url }).status)
   end)
 
+  it("gives a URL no rank 0 when its engine has only others", function()
+    local figures = 'vllm:num_requests_running{engine="%d"} 0\n'
+    local engine = Puppet.start({ ["/metrics"] = { Puppet.reply(figures:rep(2):format(4, 5)) } })
+    finally(function() engine:stop() end)
+
+    router:register({ url = engine.url })
+    await_ranks(router, engine.url, "4 5")
+  end)
+
   it("does not bring back a learned rank that was unregistered", function()
     local engine = scene.engine({ ranks = 3 })
     router:call("POST", "/register", { url = engine.url })
@@ -176,7 +186,8 @@ describe("engines that connect out", function()
     local endpoint = "tcp://127.0.0.1:" .. process.free_port()
     router:register({ instance_id = 1, endpoint = endpoint, bind = true, topic = "a" })
     router:register({ instance_id = 2, endpoint = endpoint, bind = true, topic = "b" })
-    local clash = { instance_id = 3, model_name = "m", endpoint = endpoint, bind = true, topic = "b" }
+    local clash =
+      { instance_id = 3, model_name = "m", endpoint = endpoint, bind = true, topic = "b" }
     assert.equal(409, router:request("POST", "/register", clash).status)
 
     local sender = scene.publisher({ connect = endpoint, topic = "b" }):await_subscriber()

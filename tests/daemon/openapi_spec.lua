@@ -58,7 +58,8 @@ describe("docs/openapi.json", function()
 
   it("can tell a reply that does not fit", function()
     local function verdict(status, json)
-      local reply = { status = status, json = json, headers = { ["content-type"] = "application/json" } }
+      local reply =
+        { status = status, json = json, headers = { ["content-type"] = "application/json" } }
       return select(2, pcall(openapi.check, "GET", "/ready", nil, reply))
     end
     assert.is_nil(verdict(200, { status = "ok" }))

@@ -7,9 +7,7 @@ local function scoring(expression)
   return ("return {\n  score = function(worker, request) return %s end,\n}\n"):format(expression)
 end
 
-local function run(...)
-  assert.equal(0, (process.run({ ... })))
-end
+local function run(...) assert.equal(0, (process.run({ ... }))) end
 
 describe("a live edit", function()
   local directory, file, router, prompt
@@ -223,7 +221,8 @@ describe("--shadow", function()
   end)
 
   it("changes no choice and no load when it fails, or when its edit is broken", function()
-    local shadow = process.temp_dir({ ["score.lua"] = scoring("request.session == 'x' and {} or 1") })
+    local shadow =
+      process.temp_dir({ ["score.lua"] = scoring("request.session == 'x' and {} or 1") })
     local router = scene.router({ "--shadow", shadow })
     scene.rank(router, 1)
 

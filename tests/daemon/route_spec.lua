@@ -37,18 +37,28 @@ describe("POST /route", function()
 
     router:call("POST", "/unregister", { instance_id = 2 })
     local kept = router:call("GET", "/decisions/" .. choice.decision_id)
-    assert.same({ "route", 2, 8, 2 }, { kept.via, kept.instance_id, kept.cached_tokens, #kept.candidates })
+    assert.same(
+      { "route", 2, 8, 2 },
+      { kept.via, kept.instance_id, kept.cached_tokens, #kept.candidates }
+    )
   end)
 
   it("has its like in the proxy, whose decisions also tell how the request ended", function()
     local engine = scene.engine()
-    local router = scene.router({ "--worker", engine.url, "--worker", scene.engine().url, proxy = true })
+    local router =
+      scene.router({ "--worker", engine.url, "--worker", scene.engine().url, proxy = true })
     process.wait_for(function() return router:request("GET", "/ready").status == 200 end)
 
     local reply = router:proxy("POST", "/v1/completions", { model = "m", prompt = "a b c" })
     local decision = router:call("GET", "/decisions/" .. reply.headers["x-kvroute-request-id"])
-    assert.same({ "/v1/completions", 200, 2 }, { decision.via, decision.status, #decision.candidates })
-    assert.same({ reply.headers["x-kvroute-worker"], 0 }, { decision.worker, decision.delivered_tokens })
+    assert.same(
+      { "/v1/completions", 200, 2 },
+      { decision.via, decision.status, #decision.candidates }
+    )
+    assert.same(
+      { reply.headers["x-kvroute-worker"], 0 },
+      { decision.worker, decision.delivered_tokens }
+    )
   end)
 
   it("keeps the last kept_decisions, and lists the newest first", function()
@@ -109,13 +119,19 @@ describe("POST /route", function()
       }]])
     scene.rank(router, 1)
     local function ask()
-      local body = { model_name = "m", token_ids = {}, session = "s", max_tokens = 7, reserve = true }
-      return router:request("POST", "/route", body, { ["X-Tier"] = "gold", Authorization = "x" }).json
+      local body =
+        { model_name = "m", token_ids = {}, session = "s", max_tokens = 7, reserve = true }
+      local headers = { ["X-Tier"] = "gold", Authorization = "x" }
+      return router:request("POST", "/route", body, headers).json
     end
 
     local first = ask()
     assert.equal(7, first.score)
-    router:call("DELETE", "/reservations/" .. first.reservation_id, { ok = false, output_tokens = 30 })
+    router:call(
+      "DELETE",
+      "/reservations/" .. first.reservation_id,
+      { ok = false, output_tokens = 30 }
+    )
     assert.equal(37, ask().score)
   end)
 

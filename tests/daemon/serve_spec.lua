@@ -11,7 +11,10 @@ describe("kvroute serve", function()
   it("answers /health and /ready, and points a lost client the right way", function()
     local router = scene.router()
 
-    assert.same({ 200, "" }, { router:request("GET", "/health").status, router:request("GET", "/health").body })
+    assert.same(
+      { 200, "" },
+      { router:request("GET", "/health").status, router:request("GET", "/health").body }
+    )
     assert.equal(200, router:request("HEAD", "/ready").status)
     assert.matches("did you mean /workers?", router:request("GET", "/worker").json.error, 1, true)
     assert.matches("--proxy", router:request("POST", "/v1/completions", "{}").json.error, 1, true)
@@ -51,7 +54,8 @@ describe("kvroute serve", function()
 
   it("logs JSON lines on request, in which a name stays text", function()
     local router = scene.router({ "--log-format", "json" })
-    local body = { instance_id = 1, model_name = "m", endpoint = "ipc://" .. process.temp_dir() .. "/s" }
+    local body =
+      { instance_id = 1, model_name = "m", endpoint = "ipc://" .. process.temp_dir() .. "/s" }
     body.bind, body.topic = true, "known"
     router:register(body)
     scene.publisher({ connect = body.endpoint, topic = AWKWARD }):await_subscriber():send()
@@ -120,7 +124,15 @@ describe("GET /metrics", function()
       end }]]):format(AWKWARD),
     })
     local engine = scene.engine()
-    router = scene.router({ "--worker", engine.url, "--policies", policy, "--shadow", policy, proxy = true })
+    router = scene.router({
+      "--worker",
+      engine.url,
+      "--policies",
+      policy,
+      "--shadow",
+      policy,
+      proxy = true,
+    })
     process.wait_for(function() return router:worker(engine.url).state == "up" end)
     local publisher, prompt = scene.rank(router, 1, { model_name = AWKWARD }), events.prompt(3)
     publisher:deliver(events.stored(prompt))
@@ -135,7 +147,10 @@ describe("GET /metrics", function()
     )
     router:route({ 1 }, { model_name = AWKWARD })
     router:request("GET", "/nowhere")
-    assert.equal(200, router:proxy("POST", "/v1/completions", { model = "m", prompt = "a", max_tokens = 1 }).status)
+    assert.equal(
+      200,
+      router:proxy("POST", "/v1/completions", { model = "m", prompt = "a", max_tokens = 1 }).status
+    )
   end)
   teardown(scene.close)
 
@@ -177,6 +192,9 @@ describe("GET /metrics", function()
   local with_promtool = process.installed("promtool") and it or pending
   with_promtool("passes promtool, where that is installed", function()
     local path = process.temp_dir({ text = router:request("GET", "/metrics").body }) .. "/text"
-    assert.same({ 0, "", "" }, { process.run({ "promtool", "check", "metrics" }, { stdin = path }) })
+    assert.same(
+      { 0, "", "" },
+      { process.run({ "promtool", "check", "metrics" }, { stdin = path }) }
+    )
   end)
 end)

@@ -17,7 +17,10 @@ describe("GET /workers", function()
   after_each(scene.close)
 
   local function await_warning(id, reason)
-    return process.wait_for(function() return scene.warning(router:listener(id), reason) end, reason)
+    return process.wait_for(
+      function() return scene.warning(router:listener(id), reason) end,
+      reason
+    )
   end
 
   it("shows what the events taught, which wins over what was registered", function()
@@ -38,7 +41,13 @@ describe("GET /workers", function()
     assert.same({ 2, 1 }, { listener.events.applied, listener.events.filtered })
     assert.same({ unknown_medium = 1 }, listener.refused)
     assert.same(
-      { group_idx = 1, kind = "sliding_window", rule = "window", block_size = 4, sliding_window = 8 },
+      {
+        group_idx = 1,
+        kind = "sliding_window",
+        rule = "window",
+        block_size = 4,
+        sliding_window = 8,
+      },
       listener.groups[2]
     )
     assert.matches("--medium", scene.warning(listener, "unknown_medium"), 1, true)

@@ -1,4 +1,4 @@
--- Holds the control port's exchanges to docs/openapi.json. It knows the keywords that the file uses.
+-- Holds the control port's exchanges to docs/openapi.json. It knows the file's keywords only.
 
 local http = require("tests.support.http")
 local process = require("tests.support.process")
