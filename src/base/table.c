@@ -3,53 +3,86 @@
 #include <stdlib.h>
 
 enum {
-    FIRST_SLOTS = 8,
-    FULL_SLOTS = 1024,
+    FULL_BUCKETS = 64,
+    KEYS_PER_BUCKET = 13, /* on average, in a segment at its limit */
+    BUCKET_BYTES = sizeof(kvr_bucket) + KVR_BUCKET_SLOTS * sizeof(kvr_slot),
     /* Keys that agree in more top bits than this make their segment grow instead. */
     MAX_DEPTH = 22
 };
 
-/* Stands in for the slots of a segment that a sweep has emptied. It is never written. */
-static kvr_slot no_slots[1];
+/* ---- Segments ---- */
 
-static bool is_crowded(const kvr_segment *segment) {
-    return segment->count + 1 >= segment->mask - segment->mask / 5;
+/* Stands in for the buckets of a segment that has no memory. It is never written. */
+static _Alignas(kvr_slot) kvr_bucket no_buckets[1];
+
+static size_t segment_bytes(const kvr_segment *segment) {
+    return (size_t)segment->limit / KEYS_PER_BUCKET * BUCKET_BYTES;
+}
+
+static bool allocate(kvr_table *table, kvr_segment *segment, uint32_t buckets, uint32_t depth) {
+    kvr_bucket *memory = malloc((size_t)buckets * BUCKET_BYTES);
+    if (!memory) {
+        return false;
+    }
+    memset(memory, 0, buckets * sizeof *memory);
+    *segment = (kvr_segment){memory, buckets - 1, 0, buckets * KEYS_PER_BUCKET, depth};
+    table->bytes += segment_bytes(segment);
+    return true;
 }
 
 static void release(kvr_table *table, kvr_segment *segment) {
-    if (segment->slots != no_slots) {
-        table->bytes -= ((size_t)segment->mask + 1) * sizeof(kvr_slot);
-        free(segment->slots);
-        *segment = (kvr_segment){.slots = no_slots, .depth = segment->depth};
+    if (segment->buckets != no_buckets) {
+        table->bytes -= segment_bytes(segment);
+        free(segment->buckets);
+        *segment = (kvr_segment){no_buckets, .depth = segment->depth};
     }
 }
 
-static void put(kvr_segment *segment, kvr_slot slot) {
-    *kvr_segment_probe(segment, kvr_table_spread(slot.key), slot.key) = slot;
+static uint32_t used_slots(const kvr_bucket *bucket) {
+    return kvr_bucket_match(bucket, 0) ^ ((1U << KVR_BUCKET_SLOTS) - 1);
+}
+
+/* Takes a slot for a key that is not there. The segment must be below its limit. */
+static inline kvr_slot *claim(kvr_segment *segment, uint64_t spread) {
     segment->count++;
+    for (uint32_t at = (uint32_t)spread & segment->mask;; at = (at + 1) & segment->mask) {
+        kvr_bucket *bucket = &segment->buckets[at];
+        uint32_t vacant = kvr_bucket_match(bucket, 0);
+        if (vacant != 0) {
+            bucket->tags[__builtin_ctz(vacant)] = kvr_table_tag(spread);
+            return kvr_segment_slots(segment, at) + __builtin_ctz(vacant);
+        }
+        if (bucket->passed < UINT8_MAX) {
+            bucket->passed++;
+        }
+    }
 }
 
-/* Frees slot `hole`, and moves back the followers that would no longer be found. */
-static void close_hole(kvr_segment *segment, uint32_t hole) {
-    kvr_slot *slots = segment->slots;
-    uint32_t mask = segment->mask;
-    for (uint32_t at = (hole + 1) & mask; slots[at].value != 0; at = (at + 1) & mask) {
-        uint32_t home = (uint32_t)kvr_table_spread(slots[at].key);
-        /* Copying either way spares a branch that cannot be predicted. A hole may hold anything. */
-        slots[hole] = slots[at];
-        hole = ((at - home) & mask) >= ((at - hole) & mask) ? at : hole;
+static void vacate(kvr_segment *segment, const kvr_slot *slot, uint64_t spread) {
+    uint32_t number = (uint32_t)(slot - kvr_segment_slots(segment, 0));
+    uint32_t own = number / KVR_BUCKET_SLOTS;
+    for (uint32_t at = (uint32_t)spread & segment->mask; at != own; at = (at + 1) & segment->mask) {
+        if (segment->buckets[at].passed < UINT8_MAX) {
+            segment->buckets[at].passed--;
+        }
     }
-    slots[hole].value = 0;
+    segment->buckets[own].tags[number % KVR_BUCKET_SLOTS] = 0;
     segment->count--;
 }
 
-static uint32_t first_free(const kvr_segment *segment) {
-    uint32_t at = 0;
-    while (segment->slots[at].value != 0) {
-        at++;
+/* Copies each key of `from` to one of `halves`, by the last of the top bits that those share. */
+static void deal(const kvr_segment *from, kvr_segment *const halves[2]) {
+    uint32_t shift = 32 - halves[0]->depth;
+    for (uint32_t at = 0; at <= from->mask; at++) {
+        for (uint32_t used = used_slots(&from->buckets[at]); used != 0; used &= used - 1) {
+            const kvr_slot *slot = kvr_segment_slots(from, at) + __builtin_ctz(used);
+            uint64_t spread = kvr_table_spread(slot->key);
+            *claim(halves[kvr_table_position(spread) >> shift & 1], spread) = *slot;
+        }
     }
-    return at;
 }
+
+/* ---- Growing ---- */
 
 /* The segments array is as long as the directory, so that a split always has room. */
 static size_t directory_bytes(uint32_t depth) {
@@ -57,36 +90,25 @@ static size_t directory_bytes(uint32_t depth) {
 }
 
 static bool start(kvr_table *table) {
-    uint32_t *directory = calloc(1, sizeof *directory);
-    kvr_segment *segments = malloc(sizeof *segments);
-    kvr_slot *slots = calloc(FIRST_SLOTS, sizeof *slots);
-    if (!directory || !segments || !slots) {
-        free(directory);
-        free(segments);
-        free(slots);
+    table->directory = calloc(1, sizeof *table->directory);
+    table->segments = malloc(sizeof *table->segments);
+    table->bytes = directory_bytes(0);
+    if (!table->directory || !table->segments || !allocate(table, table->segments, 1, 0)) {
+        kvr_table_free(table);
         return false;
     }
-    segments[0] = (kvr_segment){.slots = slots, .mask = FIRST_SLOTS - 1};
-    *table = (kvr_table){.directory = directory, .segments = segments, .segment_count = 1};
-    table->bytes = directory_bytes(0) + FIRST_SLOTS * sizeof *slots;
+    table->segment_count = 1;
     return true;
 }
 
 static bool enlarge(kvr_table *table, kvr_segment *segment) {
-    size_t size = (size_t)segment->mask + 1;
-    kvr_segment larger = {calloc(2 * size, sizeof(kvr_slot)), 2 * segment->mask + 1, 0,
-                          segment->depth};
-    if (!larger.slots) {
+    kvr_segment larger;
+    if (!allocate(table, &larger, 2 * (segment->mask + 1), segment->depth)) {
         return false;
     }
-    for (size_t i = 0; i < size; i++) {
-        if (segment->slots[i].value != 0) {
-            put(&larger, segment->slots[i]);
-        }
-    }
+    deal(segment, (kvr_segment *[]){&larger, &larger});
     release(table, segment);
     *segment = larger;
-    table->bytes += 2 * size * sizeof(kvr_slot);
     return true;
 }
 
@@ -115,26 +137,16 @@ static bool split(kvr_table *table, uint64_t spread) {
         return false;
     }
     kvr_segment *low = kvr_table_segment(table, spread);
-    kvr_slot *slots = calloc(FULL_SLOTS, sizeof *slots);
-    if (!slots) {
+    kvr_segment *high = &table->segments[table->segment_count];
+    if (!allocate(table, high, FULL_BUCKETS, low->depth + 1)) {
         return false;
     }
-    kvr_segment *high = &table->segments[table->segment_count];
-    *high = (kvr_segment){.slots = slots, .mask = low->mask, .depth = ++low->depth};
-
-    /* Starting after a free slot, each key lands at or before where it was, among those done. */
-    kvr_segment *halves[] = {low, high};
-    uint32_t origin = first_free(low);
-    for (uint32_t i = 1; i < FULL_SLOTS; i++) {
-        kvr_slot *from = &low->slots[(origin + i) & low->mask];
-        kvr_slot slot = *from;
-        if (slot.value != 0) {
-            from->value = 0;
-            low->count--;
-            put(halves[kvr_table_position(kvr_table_spread(slot.key)) >> (32 - low->depth) & 1],
-                slot);
-        }
-    }
+    _Alignas(kvr_slot) kvr_bucket copy[(size_t)FULL_BUCKETS * BUCKET_BYTES / sizeof(kvr_bucket)];
+    memcpy(copy, low->buckets, sizeof copy);
+    memset(low->buckets, 0, FULL_BUCKETS * sizeof *low->buckets);
+    low->count = 0;
+    low->depth++;
+    deal(&(kvr_segment){copy, .mask = low->mask}, (kvr_segment *[]){low, high});
 
     size_t span = (size_t)1 << (table->depth - low->depth);
     size_t first = (kvr_table_position(spread) >> (32 - low->depth) | 1) * span;
@@ -142,8 +154,47 @@ static bool split(kvr_table *table, uint64_t spread) {
         table->directory[first + i] = table->segment_count;
     }
     table->segment_count++;
-    table->bytes += FULL_SLOTS * sizeof *slots;
     return true;
+}
+
+static bool make_room(kvr_table *table, uint64_t spread) {
+    for (;;) {
+        kvr_segment *segment = kvr_table_segment(table, spread);
+        if (segment->count < segment->limit) {
+            return true;
+        }
+        bool can_split = segment->mask + 1 == FULL_BUCKETS && segment->depth < MAX_DEPTH;
+        if (!(can_split ? split(table, spread) : enlarge(table, segment))) {
+            return false;
+        }
+    }
+}
+
+/* ---- Keys ---- */
+
+void kvr_table_warm(const kvr_table *table, const uint64_t *keys, uint32_t count) {
+    struct {
+        const kvr_bucket *bucket;
+        const kvr_slot *slots;
+        uint8_t tag;
+    } homes[KVR_WARM_KEYS];
+    count = table->count > 0 ? count : 0;
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t spread = kvr_table_spread(keys[i]);
+        const kvr_segment *segment = kvr_table_segment(table, spread);
+        uint32_t at = (uint32_t)spread & segment->mask;
+        homes[i].bucket = &segment->buckets[at];
+        homes[i].slots = kvr_segment_slots(segment, at);
+        homes[i].tag = kvr_table_tag(spread);
+        __builtin_prefetch(homes[i].bucket, 1);
+    }
+    for (uint32_t i = 0; i < count; i++) { /* the match, or else the first free slot */
+        uint32_t wanted = kvr_bucket_match(homes[i].bucket, homes[i].tag) |
+                          kvr_bucket_match(homes[i].bucket, 0) << 16 | 1U << 31;
+        __builtin_prefetch(homes[i].slots + __builtin_ctz(wanted) % 16, 1);
+        /* GCC takes a function that only prefetches for one with no effect, and drops its calls. */
+        __asm__ volatile("");
+    }
 }
 
 kvr_slot *kvr_table_insert(kvr_table *table, uint64_t key, uint32_t value) {
@@ -151,38 +202,36 @@ kvr_slot *kvr_table_insert(kvr_table *table, uint64_t key, uint32_t value) {
         return NULL;
     }
     uint64_t spread = kvr_table_spread(key);
-    for (;;) {
-        kvr_segment *segment = kvr_table_segment(table, spread);
-        kvr_slot *slot = kvr_segment_probe(segment, spread, key);
-        if (slot->value != 0) {
-            return slot;
-        }
-        if (!is_crowded(segment)) {
-            *slot = (kvr_slot){key, value, 0};
-            segment->count++;
-            table->count++;
-            return slot;
-        }
-        bool can_split = segment->mask + 1 == FULL_SLOTS && segment->depth < MAX_DEPTH;
-        if (!(can_split ? split(table, spread) : enlarge(table, segment))) {
+    kvr_segment *segment = kvr_table_segment(table, spread);
+    kvr_slot *slot = kvr_segment_find(segment, spread, key);
+    if (slot) {
+        return slot;
+    }
+    if (segment->count == segment->limit) {
+        if (!make_room(table, spread)) {
             return NULL;
         }
+        segment = kvr_table_segment(table, spread);
     }
+    slot = claim(segment, spread);
+    *slot = (kvr_slot){key, value, 0};
+    table->count++;
+    return slot;
 }
 
 void kvr_table_remove(kvr_table *table, kvr_slot *slot) {
-    kvr_segment *segment = kvr_table_segment(table, kvr_table_spread(slot->key));
-    close_hole(segment, (uint32_t)(slot - segment->slots));
+    uint64_t spread = kvr_table_spread(slot->key);
+    vacate(kvr_table_segment(table, spread), slot, spread);
     if (--table->count == 0) {
         kvr_table_free(table);
     }
 }
 
 bool kvr_table_put(kvr_table *table, uint64_t key, void *pointer) {
-    kvr_slot *slot = kvr_table_insert(table, key, 1);
+    kvr_slot *slot = kvr_table_insert(table, key, 0);
     if (slot) {
         uint64_t bits = (uintptr_t)pointer;
-        *slot = (kvr_slot){key, (uint32_t)bits + 1, (uint32_t)(bits >> 32)};
+        *slot = (kvr_slot){key, (uint32_t)bits, (uint32_t)(bits >> 32)};
     }
     return slot != NULL;
 }
@@ -199,13 +248,13 @@ bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit
         return false;
     }
     kvr_segment *segment = &table->segments[table->directory[*cursor >> (32 - table->depth)]];
-    /* Going backwards from a free slot, a removal only moves slots that were already visited. */
-    uint32_t origin = first_free(segment);
-    for (uint32_t i = 1; i <= segment->mask; i++) {
-        uint32_t at = (origin - i) & segment->mask;
-        if (segment->slots[at].value != 0 && !visit(context, &segment->slots[at])) {
-            close_hole(segment, at);
-            table->count--;
+    for (uint32_t at = 0; at <= segment->mask; at++) {
+        for (uint32_t used = used_slots(&segment->buckets[at]); used != 0; used &= used - 1) {
+            kvr_slot *slot = kvr_segment_slots(segment, at) + __builtin_ctz(used);
+            if (!visit(context, slot)) {
+                vacate(segment, slot, kvr_table_spread(slot->key));
+                table->count--;
+            }
         }
     }
     if (segment->count == 0) {

@@ -10,7 +10,6 @@
 #include "index/place.h"
 
 enum {
-    PREFETCH_BURST = 128,
     BYTES_PER_BLOCK = 48,   /* about what a new one takes */
     SPARE_BYTES = 32 << 10, /* tables grow by whole segments */
     LANES_PER_LIFETIME = 4, /* so a block that expires lasts at least 3/4 of its time */
@@ -73,24 +72,23 @@ static uint64_t position_of(const batch *work, const kvr_change *change, uint32_
     return (uint64_t)(change - work->changes) << 32 | i;
 }
 
-/* In a large table nearly every slot misses the TLB too. The processor overlaps those misses only
- * when the prefetches come back to back, so they go in bursts, not one for each block. */
 static void prefetch_burst(batch *work, const kvr_change *change, uint32_t i) {
-    const kvr_table *entries = &work->rank->shelf->entries;
-    uint32_t left = PREFETCH_BURST;
+    uint64_t keys[KVR_WARM_KEYS];
+    uint32_t count = 0;
     for (; change < work->changes + work->count; change++, i = 0) {
         const kvr_event *event = change->event;
-        uint32_t count = change->action == KVR_DO_NOTHING ? 0 : event->hash_count;
-        if (i == 0 && count > 0 && event->has_parent) {
-            kvr_table_prefetch(entries, event->parent);
+        uint32_t end = change->action == KVR_DO_NOTHING ? 0 : event->hash_count;
+        if (i == 0 && end > 0 && event->has_parent) {
+            keys[count++] = event->parent;
         }
-        for (; i < count && left > 0; i++, left--) {
-            kvr_table_prefetch(entries, event->hashes[i]);
+        while (i < end && count < KVR_WARM_KEYS) {
+            keys[count++] = event->hashes[i++];
         }
-        if (left == 0) {
+        if (count == KVR_WARM_KEYS) {
             break;
         }
     }
+    kvr_table_warm(&work->rank->shelf->entries, keys, count);
     work->prefetched = position_of(work, change, i);
 }
 
