@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "index/filter.h"
 #include "index/place.h"
+#include "index/save.h"
 
 enum {
     BYTES_PER_BLOCK = 48,   /* about what a new one takes */
@@ -362,6 +363,11 @@ static void report_shed(kvr_index *index, uint64_t blocks) {
 }
 
 void kvr_rank_apply(kvr_rank *rank, kvr_change *changes, uint32_t count) {
+    for (uint32_t at = 0; rank->savers.first && at < count; at++) {
+        if (changes[at].action == KVR_DO_STORE || changes[at].action == KVR_DO_REMOVE) {
+            kvr_rank_save_early(rank, changes[at].event);
+        }
+    }
     uint64_t shed_blocks = 0;
     uint32_t first = 0;
     for (uint32_t at = 0; at < count; at++) {

@@ -5,6 +5,7 @@
 
 #include "base/bounds.h"
 #include "base/text.h"
+#include "index/save.h"
 
 /* A gcd of chunk ends can start too large. After this many, that has become very unlikely. */
 enum { TRUSTED_ENDS = 16 };
@@ -49,6 +50,7 @@ kvr_rank *kvr_index_add_rank(kvr_index *index, kvr_text model, const kvr_rank_op
 }
 
 void kvr_index_remove_rank(kvr_index *index, kvr_rank *rank) {
+    kvr_rank_detach_savers(rank);
     kvr_rank_restart(rank);
     kvr_list_remove(&index->ranks, &rank->link);
     kvr_space_release(&index->stock.identities, rank->space);

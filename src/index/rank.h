@@ -41,6 +41,7 @@ struct kvr_rank {
     kvr_layout layout;
     kvr_rank_options options;
     kvr_link link;
+    kvr_list savers; /* under way */
     uint64_t stores;
     uint64_t orphan_stores;
     double recent_stores; /* these two decay */

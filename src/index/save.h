@@ -1,26 +1,36 @@
-/* save.h: writing out what a rank knows, and reading it into another index. */
+/* save.h: writes a rank as it was at one instant, a slice at a time, while its events go on.
+ *
+ * A sweep writes the entries in the order of their table. An event that is about to touch a hash
+ * that the sweep has not reached has it written first, and the sweep then skips it. An entry that
+ * has not been written still pins its runs, so their addresses have not been used again.
+ *
+ * Copies that go wholesale meanwhile, as in a clear, may be left out. None is ever added. */
 #ifndef KVR_INDEX_SAVE_H
 #define KVR_INDEX_SAVE_H
 
-#include "base/binary.h"
+#include "base/buf.h"
 #include "index/rank.h"
 
-/* Gathers small writes into large ones. The caller frees `buf`. */
+/* It starts zeroed, and does not move once it has begun. */
 typedef struct {
-    kvr_buf buf;
-    kvr_write_fn write;
-    void *context;
-    kvr_status status; /* of the first failure */
-} kvr_saver;
+    kvr_buf out; /* the caller takes from it between steps. It has failed if memory ran out */
+    kvr_link link;
+    kvr_rank *rank; /* NULL once either has ended */
+    uint64_t cursor;
+    kvr_table runs;  /* that have been written */
+    kvr_table early; /* hashes that were dealt with ahead of the sweep */
+    KVR_ARRAY(kvr_address) path;
+} kvr_rank_saver;
 
-/* Hands over what has gathered, and returns `status`. */
-kvr_status kvr_saver_flush(kvr_saver *out);
+void kvr_rank_saver_begin(kvr_rank_saver *saver, kvr_rank *rank);
 
-/* Changes nothing in the rank. */
-void kvr_rank_save(kvr_rank *rank, kvr_saver *out);
+/* Writes up to about a thousand entries. Returns true while more are left. */
+bool kvr_rank_saver_step(kvr_rank_saver *saver);
 
-/* Reads what was saved `age_s` ago into a rank that has just restarted. Any bytes are safe to
- * give it. After a failure, restart the rank again. */
-kvr_status kvr_rank_restore(kvr_rank *rank, kvr_reader *in, double age_s);
+void kvr_rank_saver_free(kvr_rank_saver *saver);
+
+/* The index calls these before it applies an event, and before it frees a rank. */
+void kvr_rank_save_early(const kvr_rank *rank, const kvr_event *event);
+void kvr_rank_detach_savers(kvr_rank *rank);
 
 #endif

@@ -2,14 +2,8 @@
 
 #include <stdlib.h>
 
-#include "base/status.h"
 #include "base/text.h"
-#include "index/save.h"
 #include "router/roster.h"
-
-/* A saved worker is this version (4 bytes), a count of other ranks that its stream fed (4), its own
- * rank, and then each of the others after its number (4). index/save.c has the form of a rank. */
-enum { SAVE_VERSION = 1 };
 
 /* ---- Settings ---- */
 
@@ -170,63 +164,4 @@ void kvr_worker_empty(kvr_worker *worker) {
 
 void kvr_worker_restart(kvr_worker *worker) {
     for_each_fed(worker, restart_one);
-}
-
-/* ---- Saving ---- */
-
-kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context) {
-    kvr_saver out = {.write = write, .context = context};
-    uint32_t others = 0;
-    for (size_t at = 1; at <= worker->feeds.count; at++) {
-        others += fed_at(worker, at) != NULL;
-    }
-    kvr_put_uint(&out.buf, SAVE_VERSION, 4);
-    kvr_put_uint(&out.buf, others, 4);
-    kvr_rank_save(worker->rank, &out);
-    for (size_t at = 1; at <= worker->feeds.count; at++) {
-        kvr_worker *fed = fed_at(worker, at);
-        if (fed) {
-            kvr_put_uint(&out.buf, fed->view.dp_rank, 4);
-            kvr_rank_save(fed->rank, &out);
-        }
-    }
-    kvr_status status = kvr_saver_flush(&out);
-    kvr_buf_free(&out.buf);
-    return status;
-}
-
-static kvr_status restore_ranks(kvr_worker *worker, kvr_reader *in, double age_s) {
-    uint64_t others = kvr_read_uint(in, 4);
-    kvr_status status = kvr_rank_restore(worker->rank, in, age_s);
-    for (; status == KVR_OK && others > 0; others--) {
-        uint32_t dp_rank = (uint32_t)kvr_read_uint(in, 4);
-        kvr_worker *fed = in->failed ? NULL : kvr_roster_feed(worker, dp_rank);
-        if (!fed) {
-            return in->failed ? KVR_EINVAL : KVR_ENOMEM;
-        }
-        restart_one(fed);
-        status = kvr_rank_restore(fed->rank, in, age_s);
-    }
-    return status == KVR_OK && in->rest.size > 0 ? KVR_EINVAL : status;
-}
-
-kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, double age_s,
-                              kvr_error *error) {
-    kvr_worker_restart(worker);
-    kvr_reader in = {.rest = {data, size}};
-    uint32_t version = (uint32_t)kvr_read_uint(&in, 4);
-    if (version != SAVE_VERSION) {
-        return kvr_fail(error, KVR_EINVAL,
-                        "the saved worker has format %u, and this release reads format %d", version,
-                        SAVE_VERSION);
-    }
-    kvr_status status = restore_ranks(worker, &in, age_s);
-    if (status == KVR_OK) {
-        return KVR_OK;
-    }
-    kvr_worker_restart(worker);
-    return kvr_fail(error, status, "%s",
-                    status == KVR_EINVAL   ? "the saved worker is damaged"
-                    : status == KVR_ELIMIT ? "the saved worker exceeds the index's memory limit"
-                                           : "out of memory");
 }

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "index/restore.h"
 #include "index/save.h"
 #include "support/naive.h"
 #include "support/scene.h"
@@ -209,12 +210,12 @@ static void sweep_all(game *play) {
 
 /* ---- Moves ---- */
 
-static void send_batch(game *play, player *who) {
+static void send_batch(game *play, player *who, bool may_clear) {
     bool gpu_cleared = false;
     play->count = 0;
     for (uint32_t left = 1 + choose(play, 4); left > 0 && !gpu_cleared; left--) {
         uint32_t kind = choose(play, 64);
-        if (kind == 63) {
+        if (kind == 63 && may_clear) {
             play->changes[play->count++] = (kvr_change){.action = KVR_DO_CLEAR};
             gpu_cleared = who->options.clear_gpu_only;
         } else {
@@ -229,18 +230,32 @@ static void send_batch(game *play, player *who) {
     }
 }
 
+/* Batches come during the save, and the restored rank must be as it was before them. */
 static void save_and_restore(game *play, player *who) {
-    kvr_buf saved = {0};
-    kvr_saver out = {.write = write_to_buf, .context = &saved};
-    kvr_rank_save(who->real, &out);
-    kvr_status status = kvr_saver_flush(&out);
-    kvr_rank_restart(who->real);
-    kvr_reader in = {.rest = kvr_buf_text(&saved)};
-    if (status != KVR_OK || kvr_rank_restore(who->real, &in, 0) != KVR_OK || in.rest.size > 0) {
+    naive_rank *before = malloc(sizeof *before);
+    *before = who->model;
+    kvr_rank_saver saver = {0};
+    kvr_rank_saver_begin(&saver, who->real);
+    for (uint32_t left = choose(play, 4); left > 0; left--) {
+        send_batch(play, who, false);
+    }
+    while (kvr_rank_saver_step(&saver)) {
+    }
+    who->model = *before;
+    kvr_rank *spare = kvr_rank_new(play->index, who->real->space, NULL);
+    kvr_reader in = {.rest = kvr_buf_text(&saver.out)};
+    kvr_rank_reader reader;
+    kvr_rank_reader_begin(&reader, spare, &in, 0);
+    while (kvr_rank_reader_step(&reader)) {
+    }
+    if (reader.status != KVR_OK || in.rest.size > 0) {
         kvr_error_set(&play->report->mismatch, "a rank could not be saved and restored");
     }
-    kvr_buf_free(&out.buf);
-    kvr_buf_free(&saved);
+    kvr_rank_take_over(who->real, spare);
+    kvr_rank_reader_free(&reader);
+    kvr_index_remove_rank(play->index, spare);
+    kvr_rank_saver_free(&saver);
+    free(before);
 }
 
 static void replace_engine(game *play, player *who) {
@@ -264,7 +279,7 @@ static void move(game *play) {
     } else if (kind >= 56) {
         kvr_index_tick(play->index, 0);
     } else {
-        send_batch(play, who);
+        send_batch(play, who, true);
     }
     compare_hits(play);
 }
