@@ -26,13 +26,17 @@ char *kvr_buf_grow(kvr_buf *buf, size_t size) {
 }
 
 void kvr_buf_put_u64(kvr_buf *buf, uint64_t value) {
-    char digits[20];
-    size_t first = sizeof digits;
-    do {
-        digits[--first] = (char)('0' + value % 10);
-        value /= 10;
-    } while (value > 0);
-    kvr_buf_add(buf, digits + first, sizeof digits - first);
+    size_t size = 1;
+    for (uint64_t power = 10; size < 20 && value >= power; power *= 10) {
+        size++;
+    }
+    char *room = kvr_buf_room(buf, size);
+    if (room) {
+        buf->size += size;
+        for (char *at = room + size; at > room; value /= 10) {
+            *--at = (char)('0' + value % 10);
+        }
+    }
 }
 
 void kvr_buf_vprintf(kvr_buf *buf, const char *format, va_list args) {
