@@ -1,6 +1,7 @@
 /* kvroute sim: compares policies on a trace, in virtual time. */
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/assets.h"
@@ -18,6 +19,7 @@ static const char DEFAULT_POLICY[] = "default";
 
 /* The arguments, in the units that they are typed in. */
 typedef struct {
+    char **words; /* all of them, and then NULL */
     const char *trace;
     const char *html;
     bool json;
@@ -115,8 +117,15 @@ static bool parse(arguments *to, int argc, char **argv, int *exit_status) {
     return kvr_flags_parse(&usage, argc, argv, exit_status);
 }
 
+static bool are_one_file(const char *path, const char *other) {
+    struct stat a;
+    struct stat b;
+    return path && other && stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
 /* The bounds keep every time finite, and every count within its type. */
-static int check_ranges(const arguments *given) {
+static int check_arguments(const arguments *given) {
     const kvr_chat_options *chats = &given->chats;
     const struct {
         const char *name;
@@ -149,7 +158,17 @@ static int check_ranges(const arguments *given) {
     if (given->trace && !kvr_chats_are_default(chats)) {
         return kvr_usage_error("sim", "the options for generated chats do not apply to --trace");
     }
+    if (are_one_file(given->html, given->trace)) {
+        return kvr_usage_error("sim", "--html would overwrite the trace");
+    }
     return 0;
+}
+
+static const char *workload_name(const arguments *given) {
+    if (!given->trace) {
+        return "Generated chats";
+    }
+    return strcmp(given->trace, "-") == 0 ? "standard input" : given->trace;
 }
 
 static kvr_status load_trace(comparison *run, kvr_error *error) {
@@ -158,7 +177,7 @@ static kvr_status load_trace(comparison *run, kvr_error *error) {
         return kvr_chats_generate(&run->trace, &run->given->chats, run->given->seed, error);
     }
     if (strcmp(path, "-") == 0) {
-        return kvr_trace_read(&run->trace, stdin, "standard input", error);
+        return kvr_trace_read(&run->trace, stdin, workload_name(run->given), error);
     }
     FILE *file = fopen(path, "rbe");
     if (!file) {
@@ -265,10 +284,12 @@ static const char *describe(comparison *run) {
     const arguments *given = run->given;
     const kvr_trace *trace = &run->trace;
     kvr_buf *out = &run->setting;
-    kvr_buf_printf(out, "%s: %zu requests in %.0f s, on %u workers with %u tokens of cache each",
-                   given->trace ? given->trace : "Generated chats", trace->requests.count,
-                   trace->requests.items[trace->requests.count - 1].time_s / given->speedup,
-                   (unsigned)given->workers, (unsigned)given->cache_tokens);
+    size_t count = trace->requests.count;
+    kvr_buf_printf(out, "%s: %zu request%s in %.0f s, on %u worker%s with %u tokens of cache%s",
+                   workload_name(given), count, count > 1 ? "s" : "",
+                   trace->requests.items[count - 1].time_s / given->speedup,
+                   (unsigned)given->workers, given->workers > 1 ? "s" : "",
+                   (unsigned)given->cache_tokens, given->workers > 1 ? " each" : "");
     if (given->host_tokens > 0) {
         kvr_buf_printf(out, ", and %u on the host", (unsigned)given->host_tokens);
     }
@@ -292,6 +313,23 @@ static kvr_status write_out(const kvr_buf *text, FILE *file, const char *name, k
     return KVR_OK;
 }
 
+/* A report outlasts the terminal, so it also says what was typed. */
+static kvr_status write_report(comparison *run, kvr_error *error) {
+    kvr_buf_puts(&run->setting, "\nkvroute");
+    for (char **word = run->given->words; *word; word++) {
+        kvr_buf_printf(&run->setting, " %s", *word);
+    }
+    kvr_buf page = {0};
+    kvr_results_html(&page, run->results.items, run->results.count, kvr_buf_string(&run->setting));
+    FILE *file = fopen(run->given->html, "we");
+    kvr_status status = write_out(&page, file, run->given->html, error);
+    if (file) {
+        fclose(file);
+    }
+    kvr_buf_free(&page);
+    return status;
+}
+
 static kvr_status print_results(comparison *run, kvr_error *error) {
     const char *setting = describe(run);
     kvr_buf text = {0};
@@ -301,17 +339,8 @@ static kvr_status print_results(comparison *run, kvr_error *error) {
         kvr_results_table(&text, run->results.items, run->results.count, setting);
     }
     kvr_status status = write_out(&text, stdout, "the results", error);
-    if (status == KVR_OK && run->given->html) {
-        kvr_buf_clear(&text);
-        kvr_results_html(&text, run->results.items, run->results.count, setting);
-        FILE *file = fopen(run->given->html, "we");
-        status = write_out(&text, file, run->given->html, error);
-        if (file) {
-            fclose(file);
-        }
-    }
     kvr_buf_free(&text);
-    return status;
+    return status == KVR_OK && run->given->html ? write_report(run, error) : status;
 }
 
 static void release(comparison *run) {
@@ -344,9 +373,10 @@ static int compare(const arguments *given) {
 
 int kvr_command_sim(int argc, char **argv) {
     arguments given = default_arguments();
+    given.words = argv;
     int exit_status = 0;
     if (parse(&given, argc, argv, &exit_status)) {
-        exit_status = check_ranges(&given);
+        exit_status = check_arguments(&given);
         exit_status = exit_status == 0 ? compare(&given) : exit_status;
     }
     free(given.policies.items);

@@ -149,8 +149,13 @@ static kvr_status add_line(reader *from, kvr_text text, kvr_error *error) {
         return kvr_fail(error, KVR_EINVAL,
                         "the file is compressed; pipe it from zcat to --trace -");
     }
-    if (strspn(text.data, " \t") == text.size) {
+    size_t indent = strspn(text.data, " \t");
+    if (indent == text.size) {
         return KVR_OK;
+    }
+    if (text.data[indent] == '[') {
+        return kvr_fail(error, KVR_EINVAL,
+                        "expected one object on each line, found an array; jq -c '.[]' splits it");
     }
     fields line;
     kvr_status status = read_fields(from, text, &line, error);
