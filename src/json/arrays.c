@@ -15,6 +15,9 @@ const kvr_json_kernel *const *kvr_json_kernels(void) {
     bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
                 __builtin_cpu_supports("avx512vbmi2");
     return wide ? all : all + 1;
+#elif defined(__aarch64__)
+    static const kvr_json_kernel *const all[] = {&kvr_json_neon, &kvr_json_portable, NULL};
+    return all;
 #else
     static const kvr_json_kernel *const all[] = {&kvr_json_portable, NULL};
     return all;

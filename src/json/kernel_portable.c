@@ -45,7 +45,7 @@ static size_t read_tokens(const char **at, const char *end, uint32_t *out, size_
     return count;
 }
 
-static size_t read_hashes(const char **at, const char *end, uint64_t *out, size_t room) {
+size_t kvr_json_portable_hashes(const char **at, const char *end, uint64_t *out, size_t room) {
     size_t count = 0;
     const char *next = *at;
     while (count < room && end - next > 2 + 24) {
@@ -69,4 +69,4 @@ static size_t read_hashes(const char **at, const char *end, uint64_t *out, size_
     return count;
 }
 
-const kvr_json_kernel kvr_json_portable = {"portable", read_tokens, read_hashes};
+const kvr_json_kernel kvr_json_portable = {"portable", read_tokens, kvr_json_portable_hashes};

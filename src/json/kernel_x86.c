@@ -1,14 +1,5 @@
-/* The kernels for AVX2 and AVX-512.
- *
- * Tokens are read through a window of 64 bytes that moves by 56, so no step waits for the one
- * before, and the eight bytes before each of its commas are all inside it:
- *
- *     ,417,50256,11,9906,1917,0,128001,2 ...
- *     |behind||------------- new ------- ...
- *
- * Bit masks check the window's syntax. Each comma's eight bytes then go to a 64-bit lane, which
- * drops all but its last run of digits, and three multiplications fold those into a number. */
-#include "json/kernels.h"
+/* The kernels for AVX2 and AVX-512. */
+#include "json/window.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -16,35 +7,8 @@
 #define AVX2 __attribute__((target("avx2,bmi,popcnt")))
 #define AVX512 __attribute__((target("avx2,bmi,popcnt,avx512f,avx512bw,avx512vbmi,avx512vbmi2")))
 
-enum { BEHIND = 8, STRIDE = 56, MOST_PER_WINDOW = 32, LANE_BATCH = 256 };
+enum { MOST_PER_WINDOW = 32, LANE_BATCH = 256 };
 enum { BY_TENS = 1 << 8 | 10, BY_HUNDREDS = 1 << 16 | 100, BY_TEN_THOUSANDS = 1 << 16 | 10000 };
-
-/* One bit for each byte of a window. */
-typedef struct {
-    uint64_t digits;
-    uint64_t zeros;
-    uint64_t commas;
-    uint64_t spaces;
-} window_bits;
-
-/* The new commas that end plain items. Sets `stop` if the window has anything else. */
-static inline uint64_t plain_commas(window_bits bits, bool *stop) {
-    uint64_t long_runs = bits.digits & bits.digits << 1;
-    long_runs &= long_runs << 2;
-    long_runs &= long_runs << 4;
-    uint64_t leading_zeros = bits.zeros & ~(bits.digits << 1);
-    uint64_t good = (bits.digits & ~(leading_zeros << 1 | long_runs)) |
-                    (bits.commas & bits.digits << 1) | (bits.spaces & bits.commas << 1);
-    uint64_t fresh = UINT64_MAX << BEHIND;
-    uint64_t bad = ~good & fresh;
-    *stop = bad != 0;
-    return bits.commas & fresh & (bad - 1) & ~bad;
-}
-
-/* Where the text goes on after the last of a window's commas. */
-static inline const char *after_last(const char *window, uint64_t commas, const char *otherwise) {
-    return commas ? window + 64 - __builtin_clzll(commas) : otherwise;
-}
 
 AVX2 static inline __m256i load_32(const void *at) {
     return _mm256_loadu_si256(at);
@@ -59,13 +23,13 @@ AVX2 static inline uint64_t digit_bits(__m256i bytes) {
     return (uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi8(_mm256_set1_epi8(-0x80 + 10), lowest));
 }
 
-AVX2 static inline window_bits classify_avx2(const char *window) {
+AVX2 static inline kvr_window_bits classify_avx2(const char *window) {
     __m256i low = load_32(window);
     __m256i high = load_32(window + 32);
-    return (window_bits){.digits = digit_bits(low) | digit_bits(high) << 32,
-                         .zeros = bits_equal(low, '0') | bits_equal(high, '0') << 32,
-                         .commas = bits_equal(low, ',') | bits_equal(high, ',') << 32,
-                         .spaces = bits_equal(low, ' ') | bits_equal(high, ' ') << 32};
+    return (kvr_window_bits){.digits = digit_bits(low) | digit_bits(high) << 32,
+                             .zeros = bits_equal(low, '0') | bits_equal(high, '0') << 32,
+                             .commas = bits_equal(low, ',') | bits_equal(high, ',') << 32,
+                             .spaces = bits_equal(low, ' ') | bits_equal(high, ' ') << 32};
 }
 
 /* From digits' values to one number for every four of them. */
@@ -114,15 +78,15 @@ AVX2 static size_t read_tokens_avx2(const char **at, const char *end, uint32_t *
     uint64_t lanes[LANE_BATCH + 2 * MOST_PER_WINDOW];
     size_t count = 0;
     const char *next = *at;
-    const char *window = next - BEHIND;
+    const char *window = next - KVR_WINDOW_BEHIND;
     for (bool stop = false; !stop && count < room && end - window >= 64;) {
         size_t batch = KVR_MIN(room - count, (size_t)LANE_BATCH);
         size_t filled = 0;
-        for (; !stop && filled < batch && end - window >= 64; window += STRIDE) {
-            uint64_t commas = plain_commas(classify_avx2(window), &stop);
+        for (; !stop && filled < batch && end - window >= 64; window += KVR_WINDOW_STRIDE) {
+            uint64_t commas = kvr_window_commas(classify_avx2(window), &stop);
             gather_avx2(window, commas, lanes + filled);
             filled += (size_t)_mm_popcnt_u64(commas);
-            next = after_last(window, commas, next);
+            next = kvr_window_after(window, commas, next);
         }
         memset(lanes + filled, 0, 8 * sizeof *lanes);
         convert_avx2(lanes, filled, out + count);
@@ -175,18 +139,19 @@ AVX512 static size_t read_tokens_avx512(const char **at, const char *end, uint32
                                         size_t room) {
     size_t count = 0;
     const char *next = *at;
-    const char *window = next - BEHIND;
-    for (bool stop = false; !stop && count < room && end - window >= 64; window += STRIDE) {
+    const char *window = next - KVR_WINDOW_BEHIND;
+    for (bool stop = false; !stop && count < room && end - window >= 64;
+         window += KVR_WINDOW_STRIDE) {
         __m512i bytes = _mm512_loadu_si512(window);
         __m512i digits = _mm512_xor_si512(bytes, _mm512_set1_epi8('0'));
-        window_bits bits = {.digits = _mm512_cmple_epu8_mask(digits, _mm512_set1_epi8(9)),
-                            .zeros = _mm512_testn_epi8_mask(digits, digits),
-                            .commas = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(',')),
-                            .spaces = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(' '))};
-        uint64_t commas = plain_commas(bits, &stop);
+        kvr_window_bits bits = {.digits = _mm512_cmple_epu8_mask(digits, _mm512_set1_epi8(9)),
+                                .zeros = _mm512_testn_epi8_mask(digits, digits),
+                                .commas = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(',')),
+                                .spaces = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(' '))};
+        uint64_t commas = kvr_window_commas(bits, &stop);
         convert_avx512(digits, commas, out + count);
         count += (size_t)_mm_popcnt_u64(commas);
-        next = after_last(window, commas, next);
+        next = kvr_window_after(window, commas, next);
     }
     *at = next;
     return count;

@@ -23,7 +23,12 @@ extern const kvr_json_kernel kvr_json_portable;
 #ifdef __x86_64__
 extern const kvr_json_kernel kvr_json_avx2;
 extern const kvr_json_kernel kvr_json_avx512;
+#elif defined(__aarch64__)
+extern const kvr_json_kernel kvr_json_neon;
 #endif
+
+/* The portable kernel's `hashes`, for a set that has no better. */
+size_t kvr_json_portable_hashes(const char **at, const char *end, uint64_t *out, size_t room);
 
 /* The kernels that this processor can run, fastest first, and then NULL. */
 const kvr_json_kernel *const *kvr_json_kernels(void);

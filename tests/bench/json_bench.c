@@ -2,22 +2,16 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "base/hash.h"
 #include "json/kernels.h"
 #include "json/writer.h"
+#include "support/stopwatch.h"
 
 /* Enough distinct input that the branch predictor cannot learn it. */
 enum { ITEMS = 1 << 17, ROUNDS = 40, VOCABULARY = 150000 };
 
 typedef enum { TOKENS, HASHES, TEXT } input_kind;
-
-static double cpu_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
-}
 
 static void read_all(input_kind kind, const kvr_json_kernel *kernel, kvr_text input) {
     static kvr_tokens tokens;
