@@ -4,7 +4,7 @@
 #include "base/timer.h"
 #include "demo/chats.h"
 
-enum { USERS = 12, DOCUMENTS = 40, TURNS = 5, TOKEN_MS = 40 };
+enum { USERS = 12, DOCUMENTS = 300, TURNS = 5, TOKEN_MS = 40 };
 static const double MOST_THINKING_S = 2;
 
 typedef struct {

@@ -290,7 +290,7 @@ static void show_mistake(tour *self) {
     kvr_stage *stage = &self->stage;
     kvr_screen_heading(stage, ++self->scene, "A mistake in a policy costs nothing");
     kvr_screen_line(stage, "   The next edit has a typo:\n");
-    double saved_s = save_policy(stage, "credit_tokns");
+    double saved_s = save_policy(stage, "credit_toks");
     kvr_buf refusal = {0};
     while (!read_refusal(stage, &refusal) &&
            kvr_stage_retry(stage, saved_s, "the router refuses a broken edit")) {
@@ -329,7 +329,7 @@ static void invite(kvr_stage *stage) {
     kvr_screen_line(stage, "   Status page     " KVR_CYAN "%s/", stage->control.url);
     kvr_screen_line(stage, "   Policy to edit  " KVR_CYAN "%s/score.lua", stage->policies);
     kvr_screen_line(stage, "\nSimulated users keep chatting, and the router's log follows. Ctrl-C "
-                           "stops it all.");
+                           "stops it.");
 }
 
 kvr_status kvr_demo_run(bool keep, kvr_error *error) {

@@ -42,11 +42,15 @@ const known = (value) => typeof value === "number" && Number.isFinite(value);
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 const percent = (share) => (known(share) ? `${(100 * share).toFixed(1)}%` : UNKNOWN);
 
+// Making a format costs far more than using one.
+const SMALL = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const HUGE = new Intl.NumberFormat("en", { notation: "compact" });
+
 function number(value) {
   if (!known(value)) return UNKNOWN;
   const size = Math.abs(value);
-  const digits = size < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 };
-  return value.toLocaleString("en", size < 1e7 ? digits : { notation: "compact" });
+  return (size < 100 ? SMALL : size < 1e7 ? WHOLE : HUGE).format(value);
 }
 
 function duration(seconds) {
@@ -112,7 +116,7 @@ function drawTiles({ ranks, history, metrics }) {
   const lastMinute = (field) => percent(to && shareOf(field, from, to));
   const blocks = series(metrics, "kvroute_index_blocks").map(([, count]) => count);
   show("tiles", [
-    ["Ranks up", `${up} of ${ranks.length}`, up < ranks.length ? "bad" : ""],
+    ["Ranks up", `${number(up)} of ${number(ranks.length)}`, up < ranks.length ? "bad" : ""],
     ["Requests in flight", number(sum(ranks.map((rank) => rank.load.active_requests)))],
     ["Predicted hits, last minute", lastMinute("predicted_tokens")],
     ["Delivered hits, last minute", lastMinute("reported_tokens")],
