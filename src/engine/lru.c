@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-enum { PREFETCH_AHEAD = 8 };
-
 static void unlink_node(kvr_lru_node *nodes, uint32_t node) {
     nodes[nodes[node].older].newer = nodes[node].newer;
     nodes[nodes[node].newer].older = nodes[node].older;
@@ -35,7 +33,9 @@ bool kvr_lru_use(kvr_lru *lru, const uint64_t *hashes, uint32_t count, uint32_t 
     }
     kvr_lru_node *nodes = lru->nodes.items;
     for (uint32_t i = 0, newer = 0; i < count; i++) {
-        kvr_table_prefetch(&lru->places, hashes[KVR_MIN(i + PREFETCH_AHEAD, count - 1)]);
+        if (i % KVR_WARM_KEYS == 0) {
+            kvr_table_warm(&lru->places, hashes + i, KVR_MIN(count - i, (uint32_t)KVR_WARM_KEYS));
+        }
         const kvr_slot *slot = *held == i ? kvr_table_find(&lru->places, hashes[i]) : NULL;
         uint32_t node = 0;
         if (slot) {
