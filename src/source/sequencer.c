@@ -4,9 +4,9 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/array.h"
-#include "base/hash.h"
 #include "base/text.h"
 
 static const double DEADLINE_S = KVR_REPLAY_DEADLINE_MS / 1000.0;
@@ -17,9 +17,13 @@ static const double CREDIT_S = 0.005;
 
 typedef enum { FORGOTTEN, SAME, DIFFERENT } likeness;
 
+/* The same hash with the processor's widest vectors, in the builds of libxxhash that have it. */
+__attribute__((weak)) XXH64_hash_t XXH3_64bits_dispatch(const void *data, size_t size);
+
 /* Snapshots store it, so it must never change. */
 static uint32_t digest_of(kvr_text payload) {
-    return (uint32_t)XXH3_64bits(payload.data, payload.size);
+    return (uint32_t)(XXH3_64bits_dispatch ? XXH3_64bits_dispatch : XXH3_64bits)(payload.data,
+                                                                                 payload.size);
 }
 
 /* `seq` is one that was passed already. */

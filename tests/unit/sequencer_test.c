@@ -212,6 +212,18 @@ TEST(holds_a_bounded_number_of_bytes) {
     assert_int_equal(world.sequencer.held.bytes, KVR_MAX_HELD_BYTES);
 }
 
+TEST(a_digest_is_xxh3_on_every_machine) {
+    uint64_t words[1000] = {0};
+    for (uint64_t i = 2, seed = 1; i < KVR_COUNT(words); i++) {
+        words[i] = kvr_random(&seed);
+    }
+    for (size_t size = sizeof(label); size <= sizeof words; size += 97) {
+        begin(false, 0);
+        kvr_sequencer_live(&world.sequencer, 0, (kvr_text){(char *)words, size}, 0);
+        assert_int_equal(world.sequencer.position.digests[0], (uint32_t)kvr_hash(words, size, 0));
+    }
+}
+
 TEST(sees_a_restart_that_has_passed_the_old_number) {
     for (uint64_t unseen = 2; unseen <= 4; unseen++) {
         begin(true, 3);
@@ -342,6 +354,7 @@ int main(void) {
         cmocka_unit_test(misses_only_what_has_left_the_engines_buffer),
         cmocka_unit_test(holds_a_bounded_number_of_batches_and_replays_the_rest),
         cmocka_unit_test(holds_a_bounded_number_of_bytes),
+        cmocka_unit_test(a_digest_is_xxh3_on_every_machine),
         cmocka_unit_test(sees_a_restart_that_has_passed_the_old_number),
         cmocka_unit_test(sees_a_restart_of_an_engine_that_stays_idle),
         cmocka_unit_test(withholds_trust_through_an_outage_and_forgets_nothing),
