@@ -36,15 +36,15 @@ void kvr_encoder_free(kvr_encoder *encoder) {
     }
 }
 
-static void put_prefixed(kvr_encoder *encoder, const char *prefix, kvr_text text) {
-    msgpack_pack_str(&encoder->packer, strlen(prefix) + text.size);
-    kvr_buf_puts(&encoder->out, prefix);
+static inline void put_prefixed(kvr_encoder *encoder, kvr_text prefix, kvr_text text) {
+    msgpack_pack_str(&encoder->packer, prefix.size + text.size);
+    kvr_buf_add(&encoder->out, prefix.data, prefix.size);
     kvr_buf_add(&encoder->out, text.data, text.size);
 }
 
 static void put_text(kvr_encoder *encoder, kvr_text text) {
     if (text.size > 0) {
-        put_prefixed(encoder, "", text);
+        put_prefixed(encoder, (kvr_text){0}, text);
     } else {
         msgpack_pack_nil(&encoder->packer);
     }
@@ -133,8 +133,8 @@ static void put_plain_keys(kvr_encoder *encoder, const kvr_event *event, bool is
         put_text(encoder, event->lora_name);
     }
     if (has_salt) { /* an array has no other place for it that Dynamo reads */
-        put_prefixed(encoder, encoder->encoding == KVR_ENCODING_ARRAY ? KVR_SALT_PREFIX : "",
-                     event->cache_salt);
+        bool is_array = encoder->encoding == KVR_ENCODING_ARRAY;
+        put_prefixed(encoder, kvr_text_of(is_array ? KVR_SALT_PREFIX : ""), event->cache_salt);
     }
 }
 
