@@ -197,8 +197,8 @@ end
 function Child:stop(timeout_s)
   if not self.stopped then
     self.stopped = true
+    self:signal("CONT") -- sent later, it could cancel the stop that LeakSanitizer waits for
     self:signal("TERM")
-    self:signal("CONT")
     local status = self:wait(timeout_s)
     if status ~= 0 then
       error(("exit status %d from %s"):format(status, self:describe()), 2)
