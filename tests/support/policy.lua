@@ -20,6 +20,14 @@ function policy.directory(files)
   return directory
 end
 
+--- The environment for a busted of another folder that is to load this build's library.
+function policy.kit_environment()
+  local _, build = process.run({ "realpath", process.binary("") })
+  local sanitizer = process.read_file("/proc/self/maps"):match("/%S*/libasan%.so%S*")
+  return { KVROUTE_BUILD = build:match("[^\n]*"), LD_PRELOAD = sanitizer,
+    ASAN_OPTIONS = sanitizer and "detect_leaks=0" }
+end
+
 --- A fleet of the test kit, under a policy with these files.
 function policy.fleet(files, options)
   options = options or {}
