@@ -102,7 +102,7 @@ static kvr_status read_library(kvr_sources *sources, const char *name, kvr_error
     kvr_status status = KVR_OK;
     for (size_t i = 0; i < kvr_asset_count && status == KVR_OK; i++) {
         kvr_text folder = library_folder(&kvr_assets[i]);
-        if (folder.size > 0 && kvr_text_is(folder, name)) {
+        if (folder.size > 0 && kvr_text_equal(folder, (kvr_text){name, strlen(name)})) {
             kvr_buf content = {0};
             kvr_buf_add(&content, kvr_assets[i].content.data, kvr_assets[i].content.size);
             status = add(sources, folder.data + folder.size + 1, content, error);

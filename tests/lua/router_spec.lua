@@ -159,7 +159,9 @@ describe("kvroute.policy", function()
   support.capture_log(before_each, after_each)
 
   it("names the library's policies when one is misspelt", function()
-    assert.matches("no policy named 'lmetrik'.* lmetric,", select(2, Policy.load("library:lmetrik")))
+    local _, message = Policy.load("library:lmetrik")
+
+    assert.matches("no policy named 'lmetrik'.* lmetric,", message)
   end)
 
   it("holds a policy to the limits in its options, with no watchdog", function()
@@ -171,7 +173,8 @@ describe("kvroute.policy", function()
     })
     local router = Router.new()
     router:add_worker({ instance_id = 1, model = "m" })
-    router:set_policy(assert(Policy.load(directory, { time_limit_s = 0.002, memory_bytes = 2 ^ 21 })))
+    local limits = { time_limit_s = 0.002, memory_bytes = 2 ^ 21 }
+    router:set_policy(assert(Policy.load(directory, limits)))
 
     for session, message in pairs({ loop = "time limit of 2 ms", hoard = "limit of 2 MiB" }) do
       assert.is_table(router:route({ model = "m", session = session }).chosen)

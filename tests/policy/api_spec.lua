@@ -87,7 +87,8 @@ describe("a policy", function()
     fleet:spread({ 1 }, 2)
 
     local counters = fleet:counters()
-    assert.same({ 3, 64, 65 + 66 + 67 + 68 + 69 + 70 }, { counters.n1, counters.n64, counters.other })
+    assert.same({ 3, 64 }, { counters.n1, counters.n64 })
+    assert.equal(65 + 66 + 67 + 68 + 69 + 70, counters.other)
     assert.is_nil(counters.n65)
     for _, amount in ipairs({ "-1", "0/0", "1/0", "'1'" }) do
       support.raises("a counter only goes up", function()

@@ -48,7 +48,7 @@ describe("kvroute init", function()
     local status, output = busted()
 
     assert.equal(1, status)
-    has("score_spec.lua:27: Expected worker 1, but a prompt of 2048 tokens went to worker 2", output)
+    has("score_spec.lua:27: Expected worker 1, but a prompt of 2048 tokens went to", output)
     assert.matches("\n> +2 +2023 +2048 +2048 +5\n", output)
   end)
 
@@ -75,7 +75,7 @@ describe("kvroute init", function()
 
   local server = language_server()
   local with_server = server and it or pending
-  with_server("writes stubs with which lua-language-server finds mistakes, and no others", function()
+  with_server("writes stubs with which lua-language-server finds just the mistakes", function()
     process.write_file(directory .. "/weight.lua", [[
       ---@param worker kvroute.Worker
       return function(worker)

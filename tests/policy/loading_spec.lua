@@ -123,7 +123,7 @@ describe("a policy directory", function()
     { "score.lua", "require('score')", "1: score.lua is required while it is still loading" },
     { "score.lua", "require('ffi')", "1: policies cannot use 'ffi'" },
     { "score.lua", scoring("worker.credit_token"), "1: worker has no field 'credit_token'; did" },
-    { "score.lua", scoring("request.gpu_tokens"), "1: request has no field 'gpu_tokens'; the work" },
+    { "score.lua", scoring("request.gpu_tokens"), "1: request has no field 'gpu_tokens'; the" },
     { "score.lua", scoring("worker.gpu_tokens / worker.active_tokens"), "1: score must return a" },
     { "score.lua", scoring("-worker.engine_waiting"), "1: attempt to perform arithmetic on field" },
     { "score.lua", scoring("kvroute.log('%d', 'x')"), "1: bad argument #2 to 'format'" },

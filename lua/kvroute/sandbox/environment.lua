@@ -51,10 +51,10 @@ end
 ---@param value any
 ---@return function, table, nil
 local function any_pairs(value)
-  if type(value) == "table" then
-    return next, value, nil
+  if type(value) ~= "table" then
+    value = views.copy(value) or raise("pairs takes a table, not %s", mistakes.describe(value))
   end
-  return next, views.copy(value) or raise("pairs takes a table, not %s", mistakes.describe(value))
+  return next, value, nil
 end
 
 ---@param globals table<string, any>
@@ -140,7 +140,8 @@ end
 ---@return kvroute.sandbox.Environment
 function Environment.new()
   local self = setmetatable({ results = {}, texts = {} }, Environment)
-  local globals = { kvroute = api.new(), pairs = any_pairs, print = api.print, xpcall = late_xpcall }
+  local globals = { pairs = any_pairs, print = api.print, xpcall = late_xpcall }
+  globals.kvroute = api.new()
   for name in pairs(GRANTED) do
     globals[name] = _G[name]
   end

@@ -87,7 +87,7 @@ local function check_fields(file, code)
   for start, kind, name in code:gmatch("%f[%w_]()([%a_]+)[.:]([%a_][%w_]*)") do
     local meant = meant_field(code, kind, name)
     if meant then
-      local _, breaks = code:sub(1, start):gsub("\n", "")
+      local _, breaks = code:sub(1, start --[[@as integer]]):gsub("\n", "")
       mistakes.raise("%s:%d: %s has no field '%s'; did you mean '%s'?", file, breaks + 1, kind,
         name, meant)
     end
