@@ -1,5 +1,6 @@
 #include "policy/host.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 #include "base/array.h"
@@ -72,6 +73,15 @@ static int32_t find_header(const kvr_frame *frame, const char *name) {
     return -1;
 }
 
+/* LuaJIT would print a 64-bit integer with a suffix, and cannot compile doing so. */
+static const char *worker_name(kvr_frame *frame, int32_t index, bool with_rank) {
+    kvr_host *host = host_of(frame);
+    const kvr_candidate *worker = &frame->candidates[index];
+    snprintf(host->worker_name, sizeof host->worker_name, with_rank ? "%" PRIu64 "/%u" : "%" PRIu64,
+             worker->instance_id, worker->dp_rank);
+    return host->worker_name;
+}
+
 /* 48 bits leave room for Lua's `%`, which divides and multiplies doubles, to be exact. */
 static double as_number(uint64_t hash) {
     return (double)(hash >> 16);
@@ -142,6 +152,7 @@ void kvr_host_init(kvr_host *host) {
                                  .counters = host->counters,
                                  .find_counter = find_counter,
                                  .find_header = find_header,
+                                 .worker_name = worker_name,
                                  .hash_string = hash_string,
                                  .hash_number = hash_number,
                                  .hash_prefix = hash_prefix}};

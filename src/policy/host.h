@@ -23,6 +23,7 @@ typedef struct {
     kvr_policy_counter counters[KVR_MAX_POLICY_COUNTERS + 1];
     char counter_names[KVR_MAX_POLICY_COUNTERS + 1][KVR_COUNTER_NAME_BYTES + 1];
     uint32_t counter_count;
+    char worker_name[sizeof "18446744073709551615/4294967295"];
     struct {
         uint32_t tokens;
         double hash;

@@ -13,6 +13,7 @@ static const kvr_policy_options DEFAULTS = {.memory_bytes = 64 << 20, .time_limi
 static const uint64_t LEAST_BYTES = 1 << 20;
 static const uint64_t MOST_BYTES = UINT64_C(1) << 36;
 static const double MOST_S = 3600;
+static const double LINT_S = 20;
 
 const char *kvr_hook_name(kvr_hook hook) {
     static const char *const names[] = {"gate",  "key",  "group", "weight",
@@ -53,16 +54,28 @@ static bool start_shipped(kvr_policy *policy, kvr_policy_options options) {
     return start(policy, &policy->shipped);
 }
 
+/* Reading every line of a long file takes time that is not the policy's. */
+static bool lint(kvr_policy *policy) {
+    kvr_vm *vm = &policy->own.vm;
+    double limit_s = vm->options.time_limit_s;
+    vm->strict = true;
+    vm->options.time_limit_s = LINT_S;
+    bool passed = start(policy, &policy->own);
+    vm->strict = false;
+    vm->options.time_limit_s = limit_s;
+    return passed;
+}
+
 /* Runs the files and their hooks, then the files again, so that the samples leave no state. */
-static bool rehearse(kvr_policy *policy) {
+static bool rehearse(kvr_policy *policy, bool strict) {
     policy->rehearsing = true;
     policy->host.muted = true;
     if (!start(policy, &policy->own)) {
         return false;
     }
     policy->own.vm.may_compile = false;
-    if (!kvr_policy_exercise(policy) ||
-        kvr_strays_check(&policy->sources, policy->own.vm.strict, &policy->last_error) != KVR_OK) {
+    if (!kvr_policy_exercise(policy) || (strict && !lint(policy)) ||
+        kvr_strays_check(&policy->sources, strict, &policy->last_error) != KVR_OK) {
         return false;
     }
     policy->rehearsing = false;
@@ -96,9 +109,8 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
     policy->own.vm = (kvr_vm){.frame = &policy->host.frame,
                               .sources = &policy->sources,
                               .folder = "",
-                              .options = options,
-                              .strict = strict};
-    if (!rehearse(policy)) {
+                              .options = options};
+    if (!rehearse(policy, strict)) {
         report(policy, directory, policy->last_error.message, error);
         return false;
     }

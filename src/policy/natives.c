@@ -18,7 +18,7 @@ static kvr_vm *vm_of(lua_State *lua) {
     return lua_touserdata(lua, lua_upvalueindex(1));
 }
 
-/* read(name): the file's text; nothing if there is none; or nil and why it cannot be read. */
+/* read(name): the file's text and whether to lint it, or nothing if there is none. */
 static int read_source(lua_State *lua) {
     kvr_vm *vm = vm_of(lua);
     const char *name = luaL_checkstring(lua, 1);
@@ -28,14 +28,14 @@ static int read_source(lua_State *lua) {
     if (status == KVR_OK) {
         snprintf(vm->loading, sizeof vm->loading, "%s:1", name);
         lua_pushlstring(lua, content.data, content.size);
-        return 1;
+        lua_pushboolean(lua, vm->strict);
+        return 2;
     }
     if (status == KVR_ENOTFOUND) {
         return 0;
     }
-    lua_pushnil(lua);
     lua_pushstring(lua, error.message);
-    return 2;
+    return lua_error(lua);
 }
 
 /* suggest(word, names): the name that `word` probably misspells, or nil. */
@@ -105,8 +105,6 @@ static void register_natives(lua_State *lua, kvr_vm *vm) {
     lua_setfield(lua, -2, "frame");
     lua_pushstring(lua, vm->folder);
     lua_setfield(lua, -2, "folder");
-    lua_pushboolean(lua, vm->strict);
-    lua_setfield(lua, -2, "strict");
     set_number(lua, "seed", (double)(vm->options.seed % (UINT64_C(1) << 53)));
     set_number(lua, "layout",
                sizeof(kvr_frame) + sizeof(kvr_candidate) + sizeof(kvr_event) + sizeof(kvr_request) +

@@ -17,14 +17,14 @@ typedef enum {
     KVR_RUN_LOST     /* a runaway that took the VM with it: open it again */
 } kvr_run;
 
-/* Fill in the first five fields and zero the rest. It must not move while it is open. */
+/* Fill in the first four fields and zero the rest. It must not move while it is open. */
 typedef struct {
     kvr_frame *frame;
     kvr_sources *sources;
     const char *folder; /* of the hook files: "" or "default/" */
     kvr_policy_options options;
-    bool strict; /* also look for mistakes in the lines that do not run */
 
+    bool strict;      /* a start also looks for mistakes in the lines that do not run */
     lua_State *lua;   /* NULL while closed */
     kvr_arena *arena; /* NULL too where LuaJIT accepts no allocator */
     bool may_compile; /* off while loading, so that an endless loop is stopped with its line */

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "policy/state.h"
 
 kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
                              kvr_error *error) {
@@ -51,6 +52,13 @@ kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t 
     kvr_request request = {.model = {"m", 1}};
     return kvr_policy_choose(policy, &(kvr_question){&request, prompt_tokens, 0}, candidates,
                              count);
+}
+
+bool policies_can_compile(void) {
+    kvr_policy *policy = kvr_policy_load(NULL, NULL, NULL);
+    bool has_arena = policy && policy->shipped.vm.arena;
+    kvr_policy_free(policy);
+    return has_arena;
 }
 
 kvr_policy_info policy_info(kvr_policy *policy) {

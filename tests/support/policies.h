@@ -15,6 +15,9 @@ kvr_candidate busy_candidate(uint32_t index);
 kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t count,
                         uint32_t prompt_tokens);
 
+/* False with a LuaJIT that lacks GC64, whose JIT stays off. */
+bool policies_can_compile(void);
+
 kvr_policy_info policy_info(kvr_policy *policy);
 
 #endif

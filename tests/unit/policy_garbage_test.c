@@ -45,13 +45,14 @@ static void serve(kvr_policy *policy, uint32_t worker_count) {
 
 /* Rare branches take a while to compile, and a trace takes memory too. So this serves until a
  * stretch makes no garbage, and returns what the last one made. */
-static uint64_t bytes_made(const char *directory, uint32_t worker_count, int stretches) {
-    kvr_policy *policy = kvr_policy_load(directory, NULL, NULL);
+static uint64_t bytes_made(kvr_policy *policy, uint32_t worker_count, int stretches) {
     assert_non_null(policy);
     uint64_t bytes = 1;
     for (int stretch = 0; stretch < stretches && bytes > 0; stretch++) {
-        lua_State *lua = directory ? policy->own.vm.lua : policy->shipped.vm.lua;
-        lua_gc(lua, LUA_GCSTOP, 0);
+        lua_gc(policy->shipped.vm.lua, LUA_GCSTOP, 0);
+        if (policy->own.vm.lua) {
+            lua_gc(policy->own.vm.lua, LUA_GCSTOP, 0);
+        }
         uint64_t before = policy_info(policy).memory_bytes;
         serve(policy, worker_count);
         bytes = policy_info(policy).memory_bytes - before;
@@ -61,11 +62,17 @@ static uint64_t bytes_made(const char *directory, uint32_t worker_count, int str
     return bytes;
 }
 
-static void expect_no_garbage(const char *directory) {
+/* `score_file` is NULL for the default. */
+static void expect_no_garbage(const char *score_file) {
     static const uint32_t fleets[] = {1, 2, 3, 4, 5, 8, 16, 64, MOST_WORKERS};
+    if (!policies_can_compile()) {
+        skip();
+    }
     assert_true(kvr_watchdog_arm());
     for (size_t i = 0; i < KVR_COUNT(fleets); i++) {
-        uint64_t bytes = bytes_made(directory, fleets[i], MOST_STRETCHES);
+        kvr_policy *policy = score_file ? load_policy_text("score.lua", score_file, NULL, NULL)
+                                        : kvr_policy_load(NULL, NULL, NULL);
+        uint64_t bytes = bytes_made(policy, fleets[i], MOST_STRETCHES);
         if (bytes > 0) {
             fail_msg("%u workers: %lu bytes", fleets[i], (unsigned long)bytes);
         }
@@ -77,19 +84,28 @@ TEST(the_shipped_hooks_make_no_garbage_in_fleets_of_any_size) {
     expect_no_garbage(NULL);
 }
 
-TEST(nor_do_they_from_a_directory) {
-    expect_no_garbage(KVR_SOURCE_DIR "/policies");
+TEST(nor_does_reading_fields_or_calling_the_router) {
+    expect_no_garbage(
+        "return { score = function(w, r)\n"
+        "  kvroute.count('scored')\n"
+        "  return w.gpu_tokens + w.cpu_tokens + w.disk_tokens + w.external_tokens + w.dp_rank\n"
+        "    + w.cached_tokens + w.guessed_tokens + w.credit_tokens + w.active_requests\n"
+        "    + w.active_tokens + w.pending_prefill_tokens + w.resident_tokens + w.instance_id\n"
+        "    + (w.engine_waiting or 0) + #w.name + #(w.labels.zone or '') + kvroute.hash(w.key)\n"
+        "    + #r.model + r.prompt_tokens + r.common_tokens + #(r.headers.x or '') + r.time_s\n"
+        "    + r:prefix_hash(64) + math.random()\n"
+        "end, pick = function(workers) return kvroute.best(workers) end }");
 }
 
 TEST(interpreted_hooks_do) {
-    assert_in_range(bytes_made(NULL, 4, 2), ROUNDS * 100, UINT32_MAX);
+    assert_in_range(bytes_made(kvr_policy_load(NULL, NULL, NULL), 4, 2), ROUNDS * 100, UINT32_MAX);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(interpreted_hooks_do),
         cmocka_unit_test(the_shipped_hooks_make_no_garbage_in_fleets_of_any_size),
-        cmocka_unit_test(nor_do_they_from_a_directory),
+        cmocka_unit_test(nor_does_reading_fields_or_calling_the_router),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

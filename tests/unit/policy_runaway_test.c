@@ -243,7 +243,7 @@ TEST(vms_can_be_abandoned_again_and_again) {
         kvr_policy_free(policy);
         before = round == 10 ? resident_bytes() : before;
     }
-    assert_in_range(abandoned, 70, 120);
+    assert_in_range(abandoned, policies_can_compile() ? 70 : 30, 120);
     assert_in_range(resident_bytes(), 0, before + (24 << 20));
 }
 

@@ -96,12 +96,12 @@ function Environment:run(file)
   elseif self.texts[file] then
     return true, self.results[file]
   end
-  local text, problem = natives.read(file)
+  local text, strict = natives.read(file)
   if not text then
-    return problem and raise("%s", problem) or false
+    return false
   end
   local chunk = compile(file, text, self.globals)
-  if natives.strict then
+  if strict then
     require("kvroute.sandbox.lint")(file, text, chunk, self.globals)
   end
   self.texts[file], self.results[file] = text, LOADING

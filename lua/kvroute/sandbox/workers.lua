@@ -7,24 +7,44 @@ local fields = require("kvroute.sandbox.fields")
 local frame = require("kvroute.sandbox.frame")
 local mistakes = require("kvroute.sandbox.mistakes")
 
-local istype, raise_unknown, text = ffi.istype, fields.raise_unknown, fields.text
-local tonumber, tostring = tonumber, tostring
+local ffi_string, istype = ffi.string, ffi.istype
+local raise_unknown, text = fields.raise_unknown, fields.text
+local setmetatable, tonumber = setmetatable, tonumber
 
 local MOST_RETAINED = 2 * 16384 -- twice KVR_MAX_WORKERS
-local MET_AT_ONCE = 128
 
 local workers = {}
 
---- A view and its strings last while the policy, `by_slot` or `retained` refers to it.
+-- A view, and what was made for it, last while the policy, `by_slot` or `retained` refers to it.
 local by_serial, by_slot, retained = setmetatable({}, { __mode = "v" }), {}, {}
----@type table<any, { name: string, key: string, labels: table<string, string> }>
-local details = setmetatable({}, { __mode = "k" })
+local WEAK_KEYS = { __mode = "k" }
+local names, keys = setmetatable({}, WEAK_KEYS), setmetatable({}, WEAK_KEYS)
+local labels = setmetatable({}, WEAK_KEYS)
 
----@param name string
+---@param known table<any, string>
 ---@param view any
----@return any
-local function detail_field(_, name, view)
-  return details[view][name]
+---@return string
+local function name_of(known, view)
+  if not known[view] then
+    known[view] = ffi_string(frame.worker_name(frame, view.kvroute_slot, known == keys))
+  end
+  return known[view]
+end
+
+local LABELS = {
+  __newindex = fields.refuse_writes("worker.labels"),
+  __index = function()
+    frame.missed_label = true
+  end,
+}
+
+---@param view any
+local function copy_labels(view)
+  local row, copy = frame.candidates[view.kvroute_slot], {}
+  for i = 0, row.label_count - 1 do
+    copy[text(row.labels[i].name) or ""] = text(row.labels[i].value) or ""
+  end
+  labels[view] = setmetatable(copy, LABELS)
 end
 
 ---@type table<string, function>
@@ -32,9 +52,18 @@ local WORKER = {
   instance_id = function(row)
     return (tonumber(row.instance_id))
   end,
-  name = detail_field,
-  key = detail_field,
-  labels = detail_field,
+  name = function(_, _, view)
+    return (name_of(names, view))
+  end,
+  key = function(_, _, view)
+    return (name_of(keys, view))
+  end,
+  labels = function(_, _, view)
+    if not labels[view] then
+      copy_labels(view)
+    end
+    return labels[view]
+  end,
   dp_rank = fields.number,
   gpu_tokens = fields.number,
   cpu_tokens = fields.number,
@@ -99,49 +128,16 @@ local Worker = ffi.metatype("struct worker", {
   end,
 })
 
-local LABELS = {
-  __newindex = fields.refuse_writes("worker.labels"),
-  __index = function()
-    frame.missed_label = true
-  end,
-}
-
----@param row any a kvr_candidate
----@return any view
-local function new_view(row)
-  local view, labels = Worker(row.serial), {}
-  for i = 0, row.label_count - 1 do
-    labels[text(row.labels[i].name) or ""] = text(row.labels[i].value) or ""
-  end
-  local name = tostring(row.instance_id):sub(1, -#"ULL" - 1)
-  local key = name .. "/" .. row.dp_rank
-  details[view] = { name = name, key = key, labels = setmetatable(labels, LABELS) }
-  retained[#retained + 1] = view
-  return view
-end
-
---- Negative keys are all in a table's hash part, so compiled code has one way to find them.
----@param slot integer
----@return number
-local function serial_at(slot)
-  return -tonumber(frame.candidates[slot].serial)
-end
-
---- Makes the views of many candidates at once, so that this path is seldom taken.
----@param first integer
----@return any # the view of the first
-local function meet(first)
+---@param serial number
+---@return any
+local function new_view(serial)
   if #retained >= MOST_RETAINED then
     retained = {}
   end
-  for slot = first, math.min(first + MET_AT_ONCE, frame.count) - 1 do
-    local serial = serial_at(slot)
-    by_slot[slot] = by_serial[serial] or new_view(frame.candidates[slot])
-    by_serial[serial] = by_slot[slot]
-  end
-  return by_slot[first]
+  local view = Worker(serial)
+  by_serial[serial], retained[#retained + 1] = view, view
+  return view
 end
-jit.off(meet) -- or hooks could be compiled around a worker's first request, and be slow ever after
 
 --- The view of one of the frame's candidates.
 ---@param slot integer from 0
@@ -149,7 +145,8 @@ jit.off(meet) -- or hooks could be compiled around a worker's first request, and
 function workers.at(slot)
   local view = by_slot[slot]
   if not view or view.kvroute_serial ~= frame.candidates[slot].serial then
-    view = by_serial[serial_at(slot)] or meet(slot)
+    local serial = tonumber(frame.candidates[slot].serial) --[[@as number]]
+    view = by_serial[serial] or new_view(serial)
     by_slot[slot] = view
   end
   view.kvroute_slot = slot
