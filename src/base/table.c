@@ -5,7 +5,6 @@
 enum {
     FULL_BUCKETS = 64,
     KEYS_PER_BUCKET = 13, /* on average, in a segment at its limit */
-    BUCKET_BYTES = sizeof(kvr_bucket) + KVR_BUCKET_SLOTS * sizeof(kvr_slot),
     /* Keys that agree in more top bits than this make their segment grow instead. */
     MAX_DEPTH = 22
 };
@@ -13,18 +12,17 @@ enum {
 /* ---- Segments ---- */
 
 /* Stands in for the buckets of a segment that has no memory. It is never written. */
-static _Alignas(kvr_slot) kvr_bucket no_buckets[1];
+static kvr_bucket no_buckets[1];
 
 static size_t segment_bytes(const kvr_segment *segment) {
-    return (size_t)segment->limit / KEYS_PER_BUCKET * BUCKET_BYTES;
+    return (size_t)segment->limit / KEYS_PER_BUCKET * sizeof(kvr_bucket);
 }
 
 static bool allocate(kvr_table *table, kvr_segment *segment, uint32_t buckets, uint32_t depth) {
-    kvr_bucket *memory = malloc((size_t)buckets * BUCKET_BYTES);
+    kvr_bucket *memory = calloc(buckets, sizeof *memory);
     if (!memory) {
         return false;
     }
-    memset(memory, 0, buckets * sizeof *memory);
     *segment = (kvr_segment){memory, buckets - 1, 0, buckets * KEYS_PER_BUCKET, depth};
     table->bytes += segment_bytes(segment);
     return true;
@@ -50,7 +48,7 @@ static inline kvr_slot *claim(kvr_segment *segment, uint64_t spread) {
         uint32_t vacant = kvr_bucket_match(bucket, 0);
         if (vacant != 0) {
             bucket->tags[__builtin_ctz(vacant)] = kvr_table_tag(spread);
-            return kvr_segment_slots(segment, at) + __builtin_ctz(vacant);
+            return &bucket->slots[__builtin_ctz(vacant)];
         }
         if (bucket->passed < UINT8_MAX) {
             bucket->passed++;
@@ -59,14 +57,13 @@ static inline kvr_slot *claim(kvr_segment *segment, uint64_t spread) {
 }
 
 static void vacate(kvr_segment *segment, const kvr_slot *slot, uint64_t spread) {
-    uint32_t number = (uint32_t)(slot - kvr_segment_slots(segment, 0));
-    uint32_t own = number / KVR_BUCKET_SLOTS;
+    size_t own = (size_t)((const char *)slot - (char *)segment->buckets) / sizeof(kvr_bucket);
     for (uint32_t at = (uint32_t)spread & segment->mask; at != own; at = (at + 1) & segment->mask) {
         if (segment->buckets[at].passed < UINT8_MAX) {
             segment->buckets[at].passed--;
         }
     }
-    segment->buckets[own].tags[number % KVR_BUCKET_SLOTS] = 0;
+    segment->buckets[own].tags[slot - segment->buckets[own].slots] = 0;
     segment->count--;
 }
 
@@ -75,7 +72,7 @@ static void deal(const kvr_segment *from, kvr_segment *const halves[2]) {
     uint32_t shift = 32 - halves[0]->depth;
     for (uint32_t at = 0; at <= from->mask; at++) {
         for (uint32_t used = used_slots(&from->buckets[at]); used != 0; used &= used - 1) {
-            const kvr_slot *slot = kvr_segment_slots(from, at) + __builtin_ctz(used);
+            const kvr_slot *slot = &from->buckets[at].slots[__builtin_ctz(used)];
             uint64_t spread = kvr_table_spread(slot->key);
             *claim(halves[kvr_table_position(spread) >> shift & 1], spread) = *slot;
         }
@@ -141,7 +138,7 @@ static bool split(kvr_table *table, uint64_t spread) {
     if (!allocate(table, high, FULL_BUCKETS, low->depth + 1)) {
         return false;
     }
-    _Alignas(kvr_slot) kvr_bucket copy[(size_t)FULL_BUCKETS * BUCKET_BYTES / sizeof(kvr_bucket)];
+    kvr_bucket copy[FULL_BUCKETS];
     memcpy(copy, low->buckets, sizeof copy);
     memset(low->buckets, 0, FULL_BUCKETS * sizeof *low->buckets);
     low->count = 0;
@@ -175,7 +172,6 @@ static bool make_room(kvr_table *table, uint64_t spread) {
 void kvr_table_warm(const kvr_table *table, const uint64_t *keys, uint32_t count) {
     struct {
         const kvr_bucket *bucket;
-        const kvr_slot *slots;
         uint8_t tag;
     } homes[KVR_WARM_KEYS];
     count = table->count > 0 ? count : 0;
@@ -184,14 +180,13 @@ void kvr_table_warm(const kvr_table *table, const uint64_t *keys, uint32_t count
         const kvr_segment *segment = kvr_table_segment(table, spread);
         uint32_t at = (uint32_t)spread & segment->mask;
         homes[i].bucket = &segment->buckets[at];
-        homes[i].slots = kvr_segment_slots(segment, at);
         homes[i].tag = kvr_table_tag(spread);
         __builtin_prefetch(homes[i].bucket, 1);
     }
     for (uint32_t i = 0; i < count; i++) { /* the match, or else the first free slot */
         uint32_t wanted = kvr_bucket_match(homes[i].bucket, homes[i].tag) |
                           kvr_bucket_match(homes[i].bucket, 0) << 16 | 1U << 31;
-        __builtin_prefetch(homes[i].slots + __builtin_ctz(wanted) % 16, 1);
+        __builtin_prefetch(homes[i].bucket->slots + __builtin_ctz(wanted) % 16, 1);
         /* GCC takes a function that only prefetches for one with no effect, and drops its calls. */
         __asm__ volatile("");
     }
@@ -250,7 +245,7 @@ bool kvr_table_sweep(kvr_table *table, uint64_t *cursor, kvr_table_visitor visit
     kvr_segment *segment = &table->segments[table->directory[*cursor >> (32 - table->depth)]];
     for (uint32_t at = 0; at <= segment->mask; at++) {
         for (uint32_t used = used_slots(&segment->buckets[at]); used != 0; used &= used - 1) {
-            kvr_slot *slot = kvr_segment_slots(segment, at) + __builtin_ctz(used);
+            kvr_slot *slot = &segment->buckets[at].slots[__builtin_ctz(used)];
             if (!visit(context, slot)) {
                 vacate(segment, slot, kvr_table_spread(slot->key));
                 table->count--;

@@ -2,7 +2,7 @@
  *
  * A directory maps a key's top bits to a segment of at most 16 KB. A full segment splits alone, so
  * no insertion moves more than a thousand slots. Within a segment the key has a home bucket of 15
- * slots, whose one-byte tags are compared at once; so a lookup reads one line of tags and one slot.
+ * slots, whose one-byte tags are compared at once; so a lookup reads two cache lines, on one page.
  * A key that finds its bucket full goes to the next, and each bucket counts the keys that passed
  * it, so removal leaves no tombstone. A zeroed table is empty, and holds no memory. */
 #ifndef KVR_BASE_TABLE_H
@@ -25,11 +25,12 @@ typedef struct {
 typedef struct {
     uint8_t tags[KVR_BUCKET_SLOTS]; /* 0 for a free slot */
     uint8_t passed;                 /* it sticks at its maximum */
+    kvr_slot slots[KVR_BUCKET_SLOTS];
 } kvr_bucket;
 
 typedef struct {
-    kvr_bucket *buckets; /* the slots follow them */
-    uint32_t mask;       /* one less than the number of buckets */
+    kvr_bucket *buckets;
+    uint32_t mask; /* one less than the number of buckets */
     uint32_t count;
     uint32_t limit; /* the count at which it must grow or split */
     uint32_t depth; /* how many top bits its keys share */
@@ -78,18 +79,13 @@ static inline uint32_t kvr_bucket_match(const kvr_bucket *bucket, uint8_t tag) {
     return (uint32_t)(high << 8 | low);
 }
 
-static inline kvr_slot *kvr_segment_slots(const kvr_segment *segment, uint32_t bucket) {
-    return (kvr_slot *)(void *)(segment->buckets + segment->mask + 1) +
-           (size_t)bucket * KVR_BUCKET_SLOTS;
-}
-
 static inline kvr_slot *kvr_segment_find(const kvr_segment *segment, uint64_t spread,
                                          uint64_t key) {
     for (uint32_t step = 0; step <= segment->mask; step++) {
         uint32_t at = ((uint32_t)spread + step) & segment->mask;
         uint32_t matches = kvr_bucket_match(&segment->buckets[at], kvr_table_tag(spread));
         for (; matches != 0; matches &= matches - 1) {
-            kvr_slot *slot = kvr_segment_slots(segment, at) + __builtin_ctz(matches);
+            kvr_slot *slot = &segment->buckets[at].slots[__builtin_ctz(matches)];
             if (slot->key == key) {
                 return slot;
             }
@@ -113,10 +109,6 @@ static inline kvr_slot *kvr_table_find(const kvr_table *table, uint64_t key) {
  * KVR_WARM_KEYS, and the more the better: in a large table nearly every key misses the TLB too,
  * and the processor overlaps those misses only when they come back to back. */
 void kvr_table_warm(const kvr_table *table, const uint64_t *keys, uint32_t count);
-
-static inline void kvr_table_prefetch(const kvr_table *table, uint64_t key) {
-    kvr_table_warm(table, &key, 1);
-}
 
 /* Finds the key, or adds it with `value`. NULL if memory ran out. */
 kvr_slot *kvr_table_insert(kvr_table *table, uint64_t key, uint32_t value);

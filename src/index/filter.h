@@ -1,4 +1,5 @@
-/* filter.h: a set of hashes that fits the first-level cache. It can answer yes wrongly, never no. */
+/* filter.h: a set of hashes that fits the first-level cache. It can answer yes wrongly, never no.
+ */
 #ifndef KVR_INDEX_FILTER_H
 #define KVR_INDEX_FILTER_H
 

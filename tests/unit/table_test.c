@@ -1,3 +1,4 @@
+#include "base/array.h"
 #include "base/hash.h"
 #include "base/table.h"
 #include "support/unit.h"
@@ -26,6 +27,23 @@ TEST(agrees_with_an_array_and_returns_its_memory) {
         }
     }
     assert_int_equal(table.count, 0);
+    assert_int_equal(table.bytes, 0);
+}
+
+TEST(keys_with_one_home_bucket_are_found_after_its_counter_sticks) {
+    uint64_t keys[600];
+    kvr_table table = {0};
+    for (uint64_t key = 0; table.count < KVR_COUNT(keys); key++) {
+        if (kvr_table_spread(key) % 64 == 0) {
+            keys[table.count] = key;
+            assert_non_null(kvr_table_insert(&table, key, 0));
+        }
+    }
+    for (size_t i = 0; i < KVR_COUNT(keys); i++) {
+        assert_non_null(kvr_table_find(&table, keys[i]));
+        kvr_table_delete(&table, keys[i]);
+        assert_null(kvr_table_find(&table, keys[i]));
+    }
     assert_int_equal(table.bytes, 0);
 }
 
@@ -82,6 +100,7 @@ TEST(a_sweep_frees_the_segments_that_it_empties_and_they_grow_again) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(agrees_with_an_array_and_returns_its_memory),
+        cmocka_unit_test(keys_with_one_home_bucket_are_found_after_its_counter_sticks),
         cmocka_unit_test(a_sweep_visits_each_key_once_while_the_table_grows),
         cmocka_unit_test(a_sweep_frees_the_segments_that_it_empties_and_they_grow_again),
     };
