@@ -1,5 +1,5 @@
 -- The cache-aware policy of SGLang's router and SMG: the best match, unless it is poor or the
--- fleet is out of balance. Then, the fewest requests in flight.
+-- fleet is out of balance. Then, and between equal matches, the fewest requests in flight.
 
 local LEAST_MATCH = 0.3
 local BALANCE_REQUESTS, BALANCE_RATIO = 64, 1.5 -- the fleet is out of balance past both
@@ -35,7 +35,10 @@ function policy.pick(workers, request)
       matches[count] = workers[i]
     end
   end
-  return matches[math.random(count)]
+  for i = #matches, count + 1, -1 do
+    matches[i] = nil
+  end
+  return kvroute.best(matches)
 end
 
 return policy

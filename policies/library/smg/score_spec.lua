@@ -18,6 +18,15 @@ describe("smg", function()
     assert.routes_to(1, fleet:route(prompt))
   end)
 
+  it("takes the less busy of equal matches", function()
+    fleet:store(1, prompt)
+    fleet:store(3, prompt)
+    fleet:load(1, { active_requests = 2 })
+    fleet:load(3, { active_requests = 1 })
+
+    assert.same({ 0, 0, 20 }, fleet:spread(prompt, 20))
+  end)
+
   it("gives up the match only when both thresholds of balance are passed", function()
     fleet:store(1, prompt)
     for _, case in ipairs({ { 64, 0, 1 }, { 65, 0, 2 }, { 300, 200, 1 }, { 301, 200, 2 } }) do
