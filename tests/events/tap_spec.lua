@@ -20,8 +20,8 @@ describe("kvroute tap", function()
 
   --- Runs it over one batch of these events, and returns its output.
   local function printed(flags, ...)
-    local count = select("#", ...)
-    local child = process.spawn({ KVROUTE, "tap", engine.endpoint, "--count", count, unpack(flags) })
+    local argv = { KVROUTE, "tap", engine.endpoint, "--count", select("#", ...), unpack(flags) }
+    local child = process.spawn(argv)
     engine.next_seq = 0
     engine:await_subscriber():send(...)
     assert.equal(0, child:wait())

@@ -66,8 +66,9 @@ static void consume(const kvr_batch *out, uint64_t *blocks) {
 static void encode(kvr_encoder *encoder, const kvr_batch *out, kvr_buf *expected) {
     kvr_text written;
     kvr_status status = kvr_encoder_encode(encoder, out, &written);
-    assert_true(status == KVR_OK || (status == KVR_ENOMEM && allocation_failed() && !written.data));
-    if (written.data && expected->size == 0) {
+    if (status != KVR_OK) {
+        assert_true(status == KVR_ENOMEM && allocation_failed() && !written.data);
+    } else if (expected->size == 0) {
         kvr_buf_add(expected, written.data, written.size);
     } else if (!kvr_text_equal(written, kvr_buf_text(expected))) {
         assert_true(allocation_failed());
