@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/bounds.h"
+#include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "config/script.h"
@@ -71,7 +72,7 @@ static kvr_status put_medium(void *field, kvr_text key, kvr_value value, kvr_err
 
 #define AT(field) offsetof(kvr_config, field)
 #define KEY(field, kind) .name = #field, .type = KVR_FIELD_##kind, .offset = AT(field)
-#define INNER(part, field, kind) .name = #field, .type = KVR_FIELD_##kind, .offset = AT(part.field)
+#define ROUTER(field, kind) .name = #field, .type = KVR_FIELD_##kind, .offset = AT(router.field)
 #define PATH(field) KEY(field, STRING), .check = check_path
 
 static const kvr_field fields[] = {
@@ -126,11 +127,11 @@ static const kvr_field fields[] = {
     {KEY(policy_time_limit_s, NUMBER)},
     {KEY(seed, U64)},
     {KEY(kept_decisions, U32), .most = MOST_DECISIONS},
-    {INNER(router, reservation_s, NUMBER)},
-    {INNER(router, max_reservations, U32)},
-    {INNER(router, guess_s, NUMBER)},
-    {INNER(router, confirm_s, NUMBER)},
-    {INNER(router, engine_report_s, NUMBER)},
+    {ROUTER(reservation_s, NUMBER)},
+    {ROUTER(max_reservations, U32)},
+    {ROUTER(guess_s, NUMBER)},
+    {ROUTER(confirm_s, NUMBER)},
+    {ROUTER(engine_report_s, NUMBER)},
     {KEY(max_body_mb, U64), .most = MOST_MB},
     {KEY(max_connections, U32)},
     {KEY(idle_s, NUMBER)},
@@ -145,11 +146,8 @@ kvr_specs *kvr_config_specs(kvr_config *config, const kvr_field *field) {
                                            : NULL;
 }
 
-static bool same_rank(const kvr_spec *a, const kvr_spec *b) {
-    if (a->dp_rank != b->dp_rank || a->has_instance_id != b->has_instance_id) {
-        return false;
-    }
-    return a->has_instance_id ? a->instance_id == b->instance_id : kvr_same_string(a->url, b->url);
+static uint64_t rank_key(const kvr_spec *spec, bool is_discovered) {
+    return kvr_hash_pair(kvr_spec_instance_id(spec), (uint64_t)spec->dp_rank << 1 | is_discovered);
 }
 
 kvr_status kvr_config_add_spec(kvr_config *config, kvr_specs *list, kvr_spec *spec,
@@ -159,15 +157,14 @@ kvr_status kvr_config_add_spec(kvr_config *config, kvr_specs *list, kvr_spec *sp
     if (status != KVR_OK) {
         return status;
     }
-    for (size_t i = 0; i < list->count; i++) {
-        if (same_rank(&list->items[i], spec)) {
-            return kvr_fail(error, KVR_EEXIST, "it is listed twice; remove one, or set dp_rank");
-        }
+    uint64_t key = rank_key(spec, list == &config->discover);
+    if (kvr_table_find(&config->listed, key)) {
+        return kvr_fail(error, KVR_EEXIST, "it is listed twice; remove one, or set dp_rank");
     }
     if (list->count == KVR_MAX_WORKERS) {
         return kvr_fail(error, KVR_ELIMIT, "more than the limit of %d workers", KVR_MAX_WORKERS);
     }
-    if (!KVR_PUSH(*list, *spec)) {
+    if (!kvr_table_insert(&config->listed, key, 0) || !KVR_PUSH(*list, *spec)) {
         return kvr_fail(error, KVR_ENOMEM, "out of memory");
     }
     *spec = (kvr_spec){0};
@@ -261,6 +258,7 @@ void kvr_config_free(kvr_config *config) {
     kvr_fields_free(kvr_config_fields, config);
     kvr_specs_free(&config->workers);
     kvr_specs_free(&config->discover);
+    kvr_table_free(&config->listed);
     for (size_t i = 0; i < config->media.count; i++) {
         free(config->media.items[i].name);
     }

@@ -2,6 +2,7 @@
 #ifndef KVR_CONFIG_CONFIG_H
 #define KVR_CONFIG_CONFIG_H
 
+#include "base/table.h"
 #include "fleet/spec.h"
 
 typedef KVR_ARRAY(char *) kvr_strings;
@@ -23,6 +24,7 @@ typedef struct {
     char *shadow;
     kvr_specs workers;
     kvr_specs discover;
+    kvr_table listed; /* a digest of each rank in those two */
     double discover_interval_s;
     char *resolver;
     char *accept_events;

@@ -79,7 +79,7 @@ static kvr_text decode(kvr_text text, kvr_buf *storage) {
 kvr_text kvr_parameter(const kvr_exchange *exchange, const char *name, kvr_buf *storage) {
     for (kvr_text rest = exchange->request->query; rest.data;) {
         kvr_text value = kvr_text_cut(&rest, '&');
-        if (kvr_text_is(kvr_text_cut(&value, '='), name)) {
+        if (kvr_text_equal(kvr_text_cut(&value, '='), (kvr_text){name, strlen(name)})) {
             return decode(value, storage);
         }
     }

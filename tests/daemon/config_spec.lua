@@ -75,6 +75,7 @@ describe("the configuration", function()
       string.find = nil
       return { seed = seed.b.a, workers = { "http://localhost:1, model=m , drain" } }]==]
     assert.equal(0, (check(sound)))
+    assert.equal(0, (check(process.read_file("docs/operating.md"):match("```lua(.-)```"))))
 
     local policy = process.temp_dir({ ["score.lua"] = "\nreturn { score = 1 + }" })
     for source, complaint in pairs({
@@ -229,7 +230,7 @@ describe("the configuration", function()
     local tables = process.read_file("src/config/config.c") .. process.read_file("src/fleet/spec.c")
     for key in tables:gmatch('{%u+%("?([%l_]+)"?[,)]') do
       count = count + 1
-      assert(key == "router" or manual:find("`" .. key .. "`", 1, true), key)
+      assert(manual:find("`" .. key .. "`", 1, true), key)
     end
     local _, help = process.run({ process.binary("kvroute"), "serve", "--help" })
     for flag in help:gmatch("\n  (%-%-[%l-]+) [%u%l]") do
