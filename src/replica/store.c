@@ -1,22 +1,20 @@
 #include "replica/store.h"
 
-#include <hiredis/adapters/libevent.h>
 #include <netdb.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/log.h"
 #include "base/status.h"
 #include "base/timer.h"
 #include "http/resolver.h"
+#include "replica/redis_link.h"
 
 static const double SILENCE_S = 2;
 static const double RETRY_S = 0.5;
 
-/* A connection that has subscribed may not publish, hence two. */
-enum { LISTENING, SPEAKING, LINK_COUNT };
-
-/* RESTING ─▶ RESOLVING ─▶ CONNECTING ─▶ SUBSCRIBED ─▶ WORKING, and from each to FAILING. hiredis
- * cannot free a connection from all of its callbacks, so that waits for the timer. */
+/* RESTING ─▶ RESOLVING ─▶ CONNECTING ─▶ SUBSCRIBED ─▶ WORKING, and from each to FAILING. A link
+ * cannot be closed from its callbacks, so that waits for the timer. */
 typedef enum { RESTING, RESOLVING, CONNECTING, SUBSCRIBED, WORKING, FAILING } stage;
 
 struct kvr_store {
@@ -26,13 +24,15 @@ struct kvr_store {
     stage stage;
     struct event *timer;
     kvr_lookup *lookup;
-    redisAsyncContext *links[LINK_COUNT];
+    kvr_redis_link listening; /* a connection that has subscribed may not publish, hence two */
+    kvr_redis_link speaking;
     bool publishing;
     uint64_t failures;
     kvr_limiter limiter;
 };
 
-static void fail(kvr_store *store, const char *reason) {
+static void fail(void *context, const char *reason) {
+    kvr_store *store = context;
     if (store->stage == FAILING) {
         return;
     }
@@ -58,24 +58,18 @@ static void fail_on_complaint(kvr_store *store, const char *complaint) {
     fail(store, reason.message);
 }
 
-/* Returns the store, if it should act on `reply`. */
-static kvr_store *accept_reply(const redisAsyncContext *link, const redisReply *reply) {
-    kvr_store *store = link->data;
-    if (store && reply && reply->type == REDIS_REPLY_ERROR) {
+/* Returns true if the store should act on `reply`. */
+static bool accept_reply(kvr_store *store, const redisReply *reply) {
+    if (reply->type == REDIS_REPLY_ERROR) {
         fail_on_complaint(store, reply->str);
     }
-    return store && reply && store->stage != FAILING ? store : NULL;
+    return store->stage != FAILING;
 }
 
-static void on_authenticated(redisAsyncContext *link, void *reply, void *unused) {
-    (void)unused;
-    accept_reply(link, reply);
-}
-
-static void on_published(redisAsyncContext *link, void *reply, void *unused) {
-    (void)unused;
-    kvr_store *store = accept_reply(link, reply);
-    if (store) {
+/* PUBLISH answers with a number, and AUTH does not. */
+static void on_answer(void *context, const redisReply *reply) {
+    kvr_store *store = context;
+    if (accept_reply(store, reply) && reply->type == REDIS_REPLY_INTEGER) {
         store->publishing = false;
         store->handler.on_sent(store->handler.context);
     }
@@ -91,11 +85,9 @@ static void take_message(kvr_store *store, const redisReply *message) {
 }
 
 /* Gets ["subscribe", channel, count] once, and then ["message", channel, text]. */
-static void on_push(redisAsyncContext *link, void *answer, void *unused) {
-    (void)unused;
-    const redisReply *reply = answer;
-    kvr_store *store = accept_reply(link, reply);
-    if (!store || reply->type != REDIS_REPLY_ARRAY || reply->elements != 3) {
+static void on_push(void *context, const redisReply *reply) {
+    kvr_store *store = context;
+    if (!accept_reply(store, reply) || reply->type != REDIS_REPLY_ARRAY || reply->elements != 3) {
         return;
     }
     kvr_timer_set(store->timer, SILENCE_S);
@@ -107,44 +99,14 @@ static void on_push(redisAsyncContext *link, void *answer, void *unused) {
     }
 }
 
-/* hiredis frees the link when this returns. */
-static void on_closed(const redisAsyncContext *link, int status) {
-    (void)status;
-    kvr_store *store = link->data;
-    if (store) {
-        store->links[store->links[LISTENING] == link ? LISTENING : SPEAKING] = NULL;
-        fail(store, link->err ? link->errstr : "the connection was closed");
-    }
-}
-
-static void on_connected(const redisAsyncContext *link, int status) {
-    if (status != REDIS_OK) {
-        on_closed(link, status);
-    }
-}
-
-static int authenticate(redisAsyncContext *link, const kvr_store_url *url) {
+static void open_link(kvr_store *store, kvr_redis_link *link, const char *host) {
+    const kvr_store_url *url = &store->url;
+    kvr_redis_link_open(link, store->base, host, url->address.port);
     if (url->user[0]) {
-        return redisAsyncCommand(link, on_authenticated, NULL, "AUTH %s %s", url->user,
-                                 url->password);
+        kvr_redis_link_send(link, "AUTH %s %s", url->user, url->password);
+    } else if (url->password[0]) {
+        kvr_redis_link_send(link, "AUTH %s", url->password);
     }
-    return url->password[0]
-               ? redisAsyncCommand(link, on_authenticated, NULL, "AUTH %s", url->password)
-               : REDIS_OK;
-}
-
-/* `host` is a number: given a name, hiredis would block on it. */
-static bool open_link(kvr_store *store, size_t which, const char *host) {
-    redisAsyncContext *link = redisAsyncConnect(host, store->url.address.port);
-    store->links[which] = link;
-    if (!link || link->err || redisLibeventAttach(link, store->base) != REDIS_OK) {
-        fail(store, link && link->err ? link->errstr : "out of memory");
-        return false;
-    }
-    link->data = store;
-    redisAsyncSetConnectCallback(link, on_connected);
-    redisAsyncSetDisconnectCallback(link, on_closed);
-    return authenticate(link, &store->url) == REDIS_OK;
 }
 
 /* Whatever fails quietly here ends in silence, which the timer notices. */
@@ -159,21 +121,16 @@ static void on_resolved(void *context, const kvr_places *places) {
     char host[NI_MAXHOST];
     store->stage = CONNECTING;
     kvr_timer_set(store->timer, SILENCE_S);
-    if (getnameinfo(&place->any, sizeof *place, host, sizeof host, NULL, 0, NI_NUMERICHOST) == 0 &&
-        open_link(store, LISTENING, host) && open_link(store, SPEAKING, host)) {
-        redisAsyncCommand(store->links[LISTENING], on_push, NULL, "SUBSCRIBE %s",
-                          store->url.channel);
+    if (getnameinfo(&place->any, sizeof *place, host, sizeof host, NULL, 0, NI_NUMERICHOST) == 0) {
+        open_link(store, &store->listening, host);
+        open_link(store, &store->speaking, host);
+        kvr_redis_link_send(&store->listening, "SUBSCRIBE %s", store->url.channel);
     }
 }
 
 static void close_links(kvr_store *store) {
-    for (size_t i = 0; i < LINK_COUNT; i++) {
-        if (store->links[i]) {
-            store->links[i]->data = NULL;
-            redisAsyncFree(store->links[i]);
-            store->links[i] = NULL;
-        }
-    }
+    kvr_redis_link_close(&store->listening);
+    kvr_redis_link_close(&store->speaking);
     store->publishing = false;
 }
 
@@ -200,15 +157,10 @@ bool kvr_store_can_publish(const kvr_store *store) {
     return (store->stage == SUBSCRIBED || store->stage == WORKING) && !store->publishing;
 }
 
-/* It writes at once, as the loop's next turn may be a long request away. */
 void kvr_store_publish(kvr_store *store, kvr_text message) {
     store->publishing = true;
-    if (redisAsyncCommand(store->links[SPEAKING], on_published, NULL, "PUBLISH %s %b",
-                          store->url.channel, message.data, message.size) != REDIS_OK) {
-        fail(store, "out of memory");
-    } else if (store->stage == WORKING) {
-        redisAsyncHandleWrite(store->links[SPEAKING]);
-    }
+    kvr_redis_link_send(&store->speaking, "PUBLISH %s %b", store->url.channel, message.data,
+                        message.size);
 }
 
 bool kvr_store_works(const kvr_store *store) {
@@ -228,6 +180,8 @@ kvr_store *kvr_store_new(struct event_base *base, const kvr_store_url *url,
         return NULL;
     }
     *store = (kvr_store){.base = base, .url = *url, .handler = *handler, .timer = timer};
+    store->listening = (kvr_redis_link){on_push, fail, .context = store};
+    store->speaking = (kvr_redis_link){on_answer, fail, .context = store};
     kvr_timer_set(timer, 0);
     return store;
 }

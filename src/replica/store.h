@@ -26,7 +26,6 @@ void kvr_store_free(kvr_store *store);
 /* It takes one message at a time, so that nothing piles up behind a slow server. */
 bool kvr_store_can_publish(const kvr_store *store);
 
-/* Not for use in the handler's callbacks. */
 void kvr_store_publish(kvr_store *store, kvr_text message);
 
 /* True once the server has passed on a message, until the connection fails. */

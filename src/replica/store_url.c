@@ -60,7 +60,9 @@ kvr_status kvr_store_url_parse(const char *text, kvr_store_url *url, kvr_error *
     const char *login_end = strrchr(start, '@');
     const char *host = login_end ? login_end + 1 : start;
     const char *host_end = strchrnul(host, '/');
-    const char *channel = host_end[0] && host_end[1] ? host_end + 1 : DEFAULT_CHANNEL;
+    /* Many tools write the default database as /0. */
+    bool named = host_end[0] && host_end[1] && strcmp(host_end, "/0") != 0;
+    const char *channel = named ? host_end + 1 : DEFAULT_CHANNEL;
     if (!read_address((kvr_text){host, (size_t)(host_end - host)}, &url->address)) {
         return kvr_fail(error, KVR_EINVAL, "load store: its host or port is not valid");
     }

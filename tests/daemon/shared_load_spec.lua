@@ -1,6 +1,7 @@
 local Redis = require("tests.support.redis")
 local process = require("tests.support.process")
 local replicas = require("tests.support.replicas")
+local socket = require("socket")
 
 local UP, OTHERS = "kvroute_load_store_up", "kvroute_other_replicas"
 
@@ -152,10 +153,28 @@ describe("shared load", function()
     end)
   end
 
-  it("survives an address where something else listens", function()
-    local router = start("redis://127.0.0.1:" .. engine.port)
+  it("drops a connection that brings a huge message, and goes on sharing", function()
+    local a, b, redis = start_pair()
+    redis:command("PUBLISH", "kvroute", ("x"):rep(5 * 2 ^ 20))
+    b:wait_for_log("too large to be a load report")
+    reserve(a, 1)
 
-    replicas.await_metric(router, 1, "kvroute_load_store_failures_total")
-    assert.equal(0, load_at(router).active_requests)
+    await_load(b, "active_requests", 1)
   end)
+
+  for _, greeting in ipairs({ "+OK hello\r\n+OK again\r\n", "*0\r\n:1\r\n", "220 ready\r\n" }) do
+    it(("survives another kind of server, which says %s"):format(greeting:match("%S+")), function()
+      local listener = assert(socket.bind("127.0.0.1", 0))
+      finally(function() listener:close() end)
+      listener:settimeout(20)
+      local router = start("redis://127.0.0.1:" .. select(2, listener:getsockname()))
+      for _, client in ipairs({ assert(listener:accept()), (assert(listener:accept())) }) do
+        client:send(greeting)
+        client:close()
+      end
+
+      replicas.await_metric(router, 1, "kvroute_load_store_failures_total")
+      assert.equal(0, load_at(router).active_requests)
+    end)
+  end
 end)

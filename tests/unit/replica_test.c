@@ -67,7 +67,7 @@ TEST(store_urls_are_read) {
         {"redis://store", "", "", "store", 6379, "kvroute"},
         {"valkey://store:7/", "", "", "store", 7, "kvroute"},
         {"redis://secret@[::1]/blue", "", "secret", "::1", 6379, "blue"},
-        {"redis://me:a%40b:c/d@e@[::1]:7/0", "me", "a@b:c/d@e", "::1", 7, "0"},
+        {"redis://me:a%40b:c/d@e@[::1]:7/0", "me", "a@b:c/d@e", "::1", 7, "kvroute"},
         {"redis://:100%@store", "", "100%", "store", 6379, "kvroute"},
     };
     for (size_t i = 0; i < KVR_COUNT(CASES); i++) {
