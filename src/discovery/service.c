@@ -94,7 +94,7 @@ static void on_answer(void *context, const void *data) {
     } else if (result == KVR_DNS_NONE) {
         warn(service, "has no address; check the name, and that its pods are ready");
     }
-    if (result == KVR_DNS_FOUND || service->denials >= DENIALS_TO_BELIEVE) {
+    if (result == KVR_DNS_FOUND || (answer && service->denials >= DENIALS_TO_BELIEVE)) {
         take_addresses(service, answer);
     }
     kvr_timer_set(service->timer, service->context->interval_s);

@@ -2,15 +2,10 @@
 
 #include <stdio.h>
 
-#include "base/clock.h"
 #include "base/text.h"
+#include "base/timer.h"
 
-static kvr_http_reply snapshot_reply(kvr_text body) {
-    return (kvr_http_reply){.status = 200,
-                            .content_type = "application/octet-stream",
-                            .headers = kvr_text_of("Cache-Control: no-store\r\n"),
-                            .body = body};
-}
+static const double DEADLINE_S = 600;
 
 static void count_failure(kvr_exports *exports, const char *reason) {
     exports->failed++;
@@ -25,87 +20,77 @@ void kvr_exports_refuse(kvr_exports *exports, kvr_http_call *call, const char *r
     kvr_http_respond(call, &(kvr_http_reply){503, "application/json", .body = kvr_text_of(body)});
 }
 
-static bool write_in_child(void *context, int out_fd) {
-    const kvr_export *export = context;
-    return kvr_host_capture(export->all->host, true, kvr_write_to_fd, &out_fd);
-}
-
-static void on_piece(void *context, kvr_text piece) {
-    kvr_export *export = context;
-    if (!kvr_http_send(export->call, piece)) {
-        kvr_child_pause(export->child, true);
-    }
-}
-
-static void on_writable(void *context) {
-    kvr_export *export = context;
-    kvr_child_pause(export->child, false);
+static void release(kvr_export *export) {
+    kvr_capture_free(export->capture);
+    kvr_event_free(export->timer);
+    *export = (kvr_export){0};
 }
 
 static void on_gone(void *context) {
     kvr_export *export = context;
-    export->call = NULL;
-    kvr_child_cancel(export->child);
+    count_failure(export->all, "the client left, or stopped reading");
+    release(export);
 }
 
-static void on_written(void *context, bool ok) {
+static void on_writable(void *context) {
+    kvr_timer_set(((kvr_export *)context)->timer, 0);
+}
+
+static void give_up(kvr_export *export, const char *reason) {
+    count_failure(export->all, reason);
+    kvr_http_abort(export->call);
+    release(export);
+}
+
+static void on_timer(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
     kvr_export *export = context;
-    export->child = NULL;
-    if (!export->call) {
-        count_failure(export->all, "the client left, or stopped reading");
-    } else if (!ok) {
-        count_failure(export->all, "its writer died; check for a lack of memory");
-        kvr_http_abort(export->call);
-    } else {
-        export->all->sent++;
-        kvr_http_end(export->call, (kvr_text){0});
-    }
-}
-
-static void stream(kvr_exports *exports, kvr_export *export, kvr_http_call *call) {
-    kvr_child_task task = {write_in_child, on_piece, on_written, .context = export};
-    kvr_error error;
-    *export = (kvr_export){.all = exports, .call = call};
-    export->child = kvr_child_start(exports->host->base, &task, &error);
-    if (!export->child) {
-        kvr_exports_refuse(exports, call, error.message);
+    double left_s = export->deadline_s - kvr_now_s();
+    if (left_s <= 0) {
+        give_up(export, "the client read too slowly");
         return;
     }
-    kvr_http_reply reply = snapshot_reply((kvr_text){0});
-    kvr_http_watch(call, (kvr_http_watcher){on_gone, on_writable, export});
-    kvr_child_pause(export->child, !kvr_http_begin(call, &reply));
+    kvr_text piece;
+    kvr_capture_result result = kvr_capture_step(export->capture, &piece);
+    if (result == KVR_CAPTURE_NO_MEMORY) {
+        give_up(export, "out of memory");
+    } else if (result == KVR_CAPTURE_LAST) {
+        export->all->sent += export->with_ranks;
+        kvr_http_end(export->call, piece);
+        release(export);
+    } else {
+        bool behind = piece.size > 0 && !kvr_http_send(export->call, piece);
+        kvr_timer_set(export->timer, behind ? left_s : 0);
+    }
 }
 
-static void send_registrations(kvr_exports *exports, kvr_http_call *call) {
-    kvr_buf body = {0};
-    if (kvr_host_capture(exports->host, false, kvr_write_to_buf, &body)) {
-        kvr_http_reply reply = snapshot_reply(kvr_buf_text(&body));
-        kvr_http_respond(call, &reply);
-    } else {
+static void stream(kvr_exports *exports, kvr_export *export, kvr_http_call *call, bool with_ranks) {
+    *export = (kvr_export){.all = exports,
+                           .call = call,
+                           .capture = kvr_capture_new(exports->host, with_ranks),
+                           .timer = evtimer_new(exports->host->base, on_timer, export),
+                           .deadline_s = kvr_now_s() + DEADLINE_S,
+                           .with_ranks = with_ranks};
+    if (!export->capture || !export->timer) {
+        release(export);
         kvr_exports_refuse(exports, call, "out of memory");
+        return;
     }
-    kvr_buf_free(&body);
+    kvr_http_watch(call, (kvr_http_watcher){on_gone, on_writable, export});
+    kvr_http_begin(call, &(kvr_http_reply){200, "application/octet-stream",
+                                           .headers = kvr_text_of("Cache-Control: no-store\r\n")});
+    kvr_timer_set(export->timer, 0);
 }
 
 void kvr_exports_serve(kvr_exports *exports, kvr_http_call *call, const kvr_http_request *request) {
-    if (kvr_text_is(request->query, "ranks=false")) {
-        send_registrations(exports, call);
-        return;
-    }
     for (size_t i = 0; i < KVR_MAX_EXPORTS; i++) {
-        if (!exports->running[i].child) {
-            stream(exports, &exports->running[i], call);
+        if (!exports->running[i].call) {
+            stream(exports, &exports->running[i], call,
+                   !kvr_text_is(request->query, "ranks=false"));
             return;
         }
     }
     kvr_exports_refuse(exports, call, "too many snapshots are being sent; try again later");
-}
-
-void kvr_exports_close(kvr_exports *exports) {
-    for (size_t i = 0; i < KVR_MAX_EXPORTS; i++) {
-        kvr_child_free(exports->running[i].child);
-        exports->running[i].child = NULL;
-    }
 }
 
 void kvr_exports_write_metrics(const kvr_exports *exports, kvr_prom *prom) {

@@ -4,18 +4,20 @@
 
 #include "base/log.h"
 #include "http/server.h"
-#include "replica/child.h"
-#include "replica/host.h"
+#include "replica/capture.h"
 
-enum { KVR_MAX_EXPORTS = 4 };
+enum { KVR_MAX_EXPORTS = 16 };
 
 typedef struct {
     struct kvr_exports *all;
-    kvr_child *child;    /* NULL while it is free */
-    kvr_http_call *call; /* NULL once the client has left */
+    kvr_http_call *call; /* NULL while it is free */
+    kvr_capture *capture;
+    struct event *timer;
+    double deadline_s;
+    bool with_ranks;
 } kvr_export;
 
-/* Set `host`, and zero the rest. */
+/* Set `host`, and zero the rest. It holds nothing once the server has been freed. */
 typedef struct kvr_exports {
     const kvr_host *host;
     kvr_export running[KVR_MAX_EXPORTS];
@@ -29,9 +31,6 @@ void kvr_exports_serve(kvr_exports *exports, kvr_http_call *call, const kvr_http
 
 /* Answers 503. `reason` needs no escaping. */
 void kvr_exports_refuse(kvr_exports *exports, kvr_http_call *call, const char *reason);
-
-/* Call it after the server is freed. */
-void kvr_exports_close(kvr_exports *exports);
 
 void kvr_exports_write_metrics(const kvr_exports *exports, kvr_prom *prom);
 

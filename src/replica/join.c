@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "base/timer.h"
 #include "http/client.h"
+#include "replica/registrations.h"
 #include "source/source.h"
 
 static const double ANSWER_S = 3;     /* for the registrations */
@@ -26,6 +27,7 @@ struct kvr_join {
     bool declared_too;
     stage stage;
     double connect_by_s;
+    double asked_s;
     struct event *timer;
     kvr_http_client *client;
     kvr_buf headers;
@@ -72,7 +74,7 @@ static void take_snapshot(kvr_join *join) {
     }
     kvr_log(KVR_LOG_INFO, "took a snapshot from the peer %s (registrations: %zu, ranks: %zu)",
             join->peers[join->failures], snapshot.registrations.count, snapshot.ranks.count);
-    kvr_ranks_adopt(join->host->ranks, &snapshot, &join->bytes);
+    kvr_waiting_adopt(join->host->waiting, &snapshot, &join->bytes, join->asked_s - POLL_S / 2);
     join->joined = true;
     finish(join);
 }
@@ -120,6 +122,7 @@ static bool fetch(kvr_join *join, stage next) {
         .callback = on_response,
         .context = join};
     join->stage = next;
+    join->asked_s = kvr_now_s();
     kvr_buf_clear(&join->bytes);
     kvr_timer_set(join->timer, SILENCE_S);
     return kvr_http_fetch_start(join->client, &options) != NULL;

@@ -14,8 +14,7 @@ typedef struct kvr_join kvr_join;
 
 kvr_status kvr_join_check(const char *const *peers, size_t count, kvr_error *error);
 
-/* Releases the host's held ranks when it is over. The strings outlive it. NULL if memory ran out.
- */
+/* Once over, it releases the host's held ranks. The strings outlive it. NULL if memory ran out. */
 kvr_join *kvr_join_new(const kvr_host *host, const char *const *peers, size_t count,
                        const char *token);
 void kvr_join_free(kvr_join *join);

@@ -1,4 +1,4 @@
-/* ranks.h: moves the caches of a fleet's ranks into snapshots, and back.
+/* ranks.h: gives the ranks of a fleet their saved caches back.
  *
  * Flags, the configuration and DNS decide which workers exist, and engines say late what their
  * ranks are. So a saved rank waits until a source opens for the same stream:
@@ -10,17 +10,13 @@
 
 #include "base/prom.h"
 #include "fleet/fleet.h"
-#include "replica/snapshot.h"
+#include "replica/waiting.h"
 
 typedef struct kvr_ranks kvr_ranks;
 
 /* NULL if memory ran out. */
-kvr_ranks *kvr_ranks_new(struct event_base *base, kvr_fleet *fleet);
+kvr_ranks *kvr_ranks_new(struct event_base *base, kvr_fleet *fleet, kvr_waiting *waiting);
 void kvr_ranks_free(kvr_ranks *ranks);
-
-/* Takes over a snapshot and the bytes that it was read from, and leaves both empty. Its ranks
- * replace any that wait for the same streams. */
-void kvr_ranks_adopt(kvr_ranks *ranks, kvr_snapshot *snapshot, kvr_buf *bytes);
 
 /* While held, new sources queue their batches and nothing is restored. */
 void kvr_ranks_hold(kvr_ranks *ranks, bool held);
@@ -28,8 +24,8 @@ void kvr_ranks_hold(kvr_ranks *ranks, bool held);
 /* False while a rank is being restored or proved, or is about to be. */
 bool kvr_ranks_settled(const kvr_ranks *ranks);
 
-/* Writes the ranks that have a position, and those that still wait. A child may call it. */
-void kvr_ranks_put(const kvr_ranks *ranks, kvr_snapshot_writer *writer);
+/* Fills in all but the cache, for a member that has a source. */
+void kvr_ranks_describe(const kvr_member *member, kvr_saved_rank *saved);
 
 void kvr_ranks_write_metrics(const kvr_ranks *ranks, kvr_prom *prom);
 

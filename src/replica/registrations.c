@@ -3,10 +3,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 
-/* False if memory ran out. */
-static bool visit_all(const kvr_fleet *fleet, bool declared_too,
-                      void (*visit)(void *context, const kvr_saved_registration *saved),
-                      void *context) {
+static void put_all(const kvr_fleet *fleet, bool declared_too, kvr_buf *out) {
     kvr_buf json = {0};
     for (size_t i = 0; i < kvr_fleet_count(fleet); i++) {
         const kvr_instance *instance = kvr_fleet_at(fleet, i);
@@ -17,33 +14,24 @@ static bool visit_all(const kvr_fleet *fleet, bool declared_too,
                 spec.drain = instance->draining;
                 json.size = 0;
                 kvr_spec_write_json(&spec, &json);
-                visit(context, &(kvr_saved_registration){declared, kvr_buf_text(&json)});
+                kvr_snapshot_put_registration(
+                    out, &(kvr_saved_registration){declared, kvr_buf_text(&json)});
             }
         }
     }
-    bool ok = !json.failed;
+    out->failed |= json.failed;
     kvr_buf_free(&json);
-    return ok;
 }
 
-static void put_one(void *writer, const kvr_saved_registration *saved) {
-    kvr_snapshot_put_registration(writer, saved);
-}
-
-void kvr_registrations_put(const kvr_fleet *fleet, kvr_snapshot_writer *writer) {
-    if (!visit_all(fleet, true, put_one, writer)) {
-        writer->failed = true;
-    }
-}
-
-static void digest_one(void *context, const kvr_saved_registration *saved) {
-    uint64_t *digest = context;
-    *digest = kvr_hash(saved->json.data, saved->json.size, *digest);
+void kvr_registrations_put(const kvr_fleet *fleet, kvr_buf *out) {
+    put_all(fleet, true, out);
 }
 
 uint64_t kvr_registrations_digest(const kvr_fleet *fleet) {
-    uint64_t digest = 0;
-    visit_all(fleet, false, digest_one, &digest);
+    kvr_buf records = {0};
+    put_all(fleet, false, &records);
+    uint64_t digest = kvr_hash(kvr_buf_text(&records).data, records.size, 0);
+    kvr_buf_free(&records);
     return digest;
 }
 

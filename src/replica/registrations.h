@@ -5,8 +5,8 @@
 #include "fleet/fleet.h"
 #include "replica/snapshot.h"
 
-/* A child may call it. */
-void kvr_registrations_put(const kvr_fleet *fleet, kvr_snapshot_writer *writer);
+/* Appends a record for each. */
+void kvr_registrations_put(const kvr_fleet *fleet, kvr_buf *out);
 
 /* Changes when the registrations that came through the API do. */
 uint64_t kvr_registrations_digest(const kvr_fleet *fleet);

@@ -27,8 +27,10 @@ kvr_status kvr_replica_check(const kvr_replica_options *options, kvr_error *erro
 
 /* False if memory ran out. */
 static bool make_parts(kvr_replica *replica, const kvr_replica_options *options) {
+    kvr_waiting *waiting = kvr_waiting_new(options->base);
     replica->host =
-        (kvr_host){options->base, options->fleet, kvr_ranks_new(options->base, options->fleet)};
+        (kvr_host){options->base, options->fleet, waiting,
+                   waiting ? kvr_ranks_new(options->base, options->fleet, waiting) : NULL};
     replica->exports.host = &replica->host;
     if (!replica->host.ranks) {
         return false;
@@ -120,8 +122,8 @@ void kvr_replica_free(kvr_replica *replica) {
         kvr_shared_load_free(replica->shared);
         kvr_join_free(replica->join);
         kvr_saver_free(replica->saver);
-        kvr_exports_close(&replica->exports);
         kvr_ranks_free(replica->host.ranks);
+        kvr_waiting_free(replica->host.waiting);
         free(replica);
     }
 }

@@ -1,15 +1,13 @@
 #include "replica/saver.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/log.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "base/timer.h"
-#include "replica/child.h"
-#include "replica/state_file.h"
+#include "replica/registrations.h"
+#include "replica/save_job.h"
 
 static const double DEFAULT_INTERVAL_S = 30;
 static const double CHECK_S = 1; /* how soon a changed registration is saved */
@@ -24,8 +22,7 @@ struct kvr_saver {
     bool started;
     double due_s;
     uint64_t registrations; /* their digest, at the last attempt */
-    kvr_child *child;
-    kvr_error complaint; /* the child's */
+    kvr_save_job *job;
     kvr_limiter limiter;
     uint64_t saves;
     uint64_t failures;
@@ -36,52 +33,30 @@ struct kvr_saver {
     double duration_s;
 };
 
-static bool fill(void *context, int fd) {
-    const kvr_saver *saver = context;
-    errno = ENOMEM; /* the only cause but a failed write */
-    return kvr_host_capture(saver->host, true, kvr_write_to_fd, &fd);
-}
-
-static bool save_in_child(void *context, int out_fd) {
-    kvr_saver *saver = context;
-    kvr_error error;
-    if (kvr_state_file_replace(&saver->file, fill, saver, &error) != KVR_OK) {
-        kvr_write_to_fd(&out_fd, error.message, strlen(error.message));
-        return false;
-    }
-    return true;
-}
-
-static void on_complaint(void *context, kvr_text message) {
-    kvr_saver *saver = context;
-    kvr_error_set(&saver->complaint, "%.*s", KVR_TEXT_ARG(message));
-}
-
-static void on_save_ended(void *context, bool ok) {
+static void on_save_ended(void *context, const kvr_save_outcome *outcome) {
     kvr_saver *saver = context;
     double now_s = kvr_now_s();
-    saver->child = NULL;
-    if (ok) {
-        saver->saves++;
-        saver->saved_s = saver->began_s;
-        saver->duration_s = now_s - saver->began_s;
-    } else {
+    saver->job = NULL;
+    if (outcome->failure) {
         saver->failures++;
         kvr_log_limited(&saver->limiter, now_s, KVR_LOG_ERROR,
                         "the state was not saved, so a restart would find an older one: %s",
-                        saver->complaint.message);
+                        outcome->failure);
+    } else {
+        saver->saves++;
+        saver->saved_s = saver->began_s;
+        saver->duration_s = now_s - saver->began_s;
+        saver->pause_s = outcome->longest_step_s;
     }
 }
 
 static void begin_save(kvr_saver *saver) {
-    kvr_child_task task = {save_in_child, on_complaint, on_save_ended, saver, saver->file.lock_fd};
-    kvr_error_set(&saver->complaint, "its writer was killed; check for a lack of memory");
     saver->began_s = kvr_now_s();
     saver->due_s = saver->began_s + saver->interval_s;
-    saver->child = kvr_child_start(saver->host->base, &task, &saver->complaint);
-    saver->pause_s = kvr_now_s() - saver->began_s;
-    if (!saver->child) {
-        on_save_ended(saver, false);
+    saver->job = kvr_save_job_start(saver->host, &saver->file, on_save_ended, saver);
+    if (!saver->job) {
+        on_save_ended(saver,
+                      &(kvr_save_outcome){.failure = "out of memory, descriptors or threads"});
     }
 }
 
@@ -89,7 +64,7 @@ static void begin_save(kvr_saver *saver) {
 static void on_timer(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_saver *saver = context;
-    if (!saver->child) {
+    if (!saver->job) {
         uint64_t registrations = kvr_registrations_digest(saver->host->fleet);
         if (kvr_now_s() >= saver->due_s || registrations != saver->registrations) {
             saver->registrations = registrations;
@@ -104,10 +79,10 @@ bool kvr_saver_save_now(kvr_saver *saver) {
     if (!saver->started) {
         return true;
     }
-    kvr_child_free(saver->child);
-    saver->child = NULL;
+    kvr_save_job_cancel(saver->job);
+    saver->job = NULL;
     kvr_error error;
-    if (kvr_state_file_replace(&saver->file, fill, saver, &error) != KVR_OK) {
+    if (kvr_save_now(saver->host, &saver->file, &error) != KVR_OK) {
         kvr_log(KVR_LOG_ERROR, "the state was not saved: %s", error.message);
         return false;
     }
@@ -160,6 +135,7 @@ kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval
         return NULL;
     }
     *saver = (kvr_saver){.host = host, .timer = timer, .saved_s = NAN, .duration_s = NAN};
+    saver->pause_s = NAN;
     saver->interval_s = interval_s > 0 ? interval_s : DEFAULT_INTERVAL_S;
     if (kvr_state_file_open(&saver->file, path, error) != KVR_OK || load(saver, error) != KVR_OK) {
         kvr_saver_free(saver);
@@ -171,7 +147,7 @@ kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval
 void kvr_saver_start(kvr_saver *saver) {
     const kvr_host *host = saver->host;
     kvr_registrations_restore(host->fleet, &saver->snapshot, false);
-    kvr_ranks_adopt(host->ranks, &saver->snapshot, &saver->bytes);
+    kvr_waiting_adopt(host->waiting, &saver->snapshot, &saver->bytes, -INFINITY);
     saver->registrations = kvr_registrations_digest(host->fleet);
     saver->due_s = kvr_now_s() + saver->interval_s;
     saver->started = true;
@@ -180,7 +156,7 @@ void kvr_saver_start(kvr_saver *saver) {
 
 void kvr_saver_free(kvr_saver *saver) {
     if (saver) {
-        kvr_child_free(saver->child);
+        kvr_save_job_cancel(saver->job);
         event_free(saver->timer);
         kvr_snapshot_free(&saver->snapshot);
         kvr_buf_free(&saver->bytes);
@@ -203,5 +179,5 @@ void kvr_saver_write_metrics(const kvr_saver *saver, kvr_prom *prom) {
     kvr_prom_single(prom, "kvroute_snapshot_duration_seconds", KVR_GAUGE,
                     "How long the last save took, in the background.", saver->duration_s);
     kvr_prom_single(prom, "kvroute_snapshot_pause_seconds", KVR_GAUGE,
-                    "How long the last save kept queries waiting.", saver->pause_s);
+                    "The longest that the last save kept a query waiting.", saver->pause_s);
 }

@@ -14,7 +14,7 @@ void kvr_saver_free(kvr_saver *saver);
 /* Makes the saved registrations again, and from then on saves in the background. */
 void kvr_saver_start(kvr_saver *saver);
 
-/* Saves in this process. Before the start it leaves the file as it is. */
+/* Blocks until it has saved. Before the start it leaves the file as it is. */
 bool kvr_saver_save_now(kvr_saver *saver);
 
 void kvr_saver_write_metrics(const kvr_saver *saver, kvr_prom *prom);

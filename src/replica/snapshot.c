@@ -10,7 +10,7 @@ static const char MAGIC[] = "KVRSTATE";
 
 enum { MAGIC_BYTES = sizeof MAGIC - 1, HEADER_BYTES = MAGIC_BYTES + 4, CHECKSUM_BYTES = 8 };
 enum { RECORD_REGISTRATION = 1, RECORD_RANK = 2 };
-enum { COPIES_AS_SET = 1, CLEAR_GPU_ONLY = 2, LOOKAHEAD = 4 };
+enum { COPIES_AS_SET = 1, CLEAR_GPU_ONLY = 2, LOOKAHEAD = 4, FOLLOWED = 8 };
 
 static uint32_t option_bits(const kvr_rank_options *options) {
     return (options->copies_as_set ? COPIES_AS_SET : 0U) |
@@ -27,55 +27,16 @@ bool kvr_subject_equal(const kvr_subject *a, const kvr_subject *b) {
 
 /* ---- Writing ------------------------------------------------------------------------------ */
 
-bool kvr_write_to_buf(void *buf, const void *data, size_t size) {
-    kvr_buf *out = buf;
-    kvr_buf_add(out, data, size);
-    return !out->failed;
+void kvr_snapshot_put_header(kvr_buf *out) {
+    kvr_buf_add(out, MAGIC, MAGIC_BYTES);
+    kvr_put_uint(out, KVR_SNAPSHOT_VERSION, 4);
 }
 
-static void emit(kvr_snapshot_writer *writer, kvr_text bytes) {
-    writer->failed = writer->failed || writer->fields.failed;
-    if (!writer->failed && bytes.size > 0) {
-        XXH3_64bits_update(writer->checksum, bytes.data, bytes.size);
-        writer->failed = !writer->write(writer->context, bytes.data, bytes.size);
-    }
-}
-
-static void emit_fields(kvr_snapshot_writer *writer) {
-    emit(writer, kvr_buf_text(&writer->fields));
-    kvr_buf_clear(&writer->fields);
-}
-
-/* A record ends with its one large part, which so needs no copy. */
-static void emit_record(kvr_snapshot_writer *writer, kvr_text tail) {
-    kvr_put_uint(&writer->fields, tail.size, 8);
-    emit_fields(writer);
-    emit(writer, tail);
-}
-
-void kvr_snapshot_begin(kvr_snapshot_writer *writer, kvr_write_fn write, void *context) {
-    *writer = (kvr_snapshot_writer){write, context, .checksum = XXH3_createState()};
-    writer->failed = !writer->checksum || XXH3_64bits_reset(writer->checksum) != XXH_OK;
-    kvr_buf_add(&writer->fields, MAGIC, MAGIC_BYTES);
-    kvr_put_uint(&writer->fields, KVR_SNAPSHOT_VERSION, 4);
-    emit_fields(writer);
-}
-
-void kvr_snapshot_put_registration(kvr_snapshot_writer *writer,
-                                   const kvr_saved_registration *saved) {
-    kvr_put_uint(&writer->fields, RECORD_REGISTRATION, 1);
-    kvr_put_uint(&writer->fields, saved->declared, 1);
-    emit_record(writer, saved->json);
-}
-
-static void put_subject(kvr_buf *out, const kvr_subject *subject) {
-    kvr_put_uint(out, subject->instance_id, 8);
-    kvr_put_uint(out, subject->dp_rank, 4);
-    kvr_put_text(out, subject->model);
-    kvr_put_text(out, subject->endpoint);
-    kvr_put_text(out, subject->topic);
-    kvr_put_uint(out, option_bits(&subject->options), 1);
-    kvr_put_uint(out, subject->options.offload_chunk_tokens, 4);
+void kvr_snapshot_put_registration(kvr_buf *out, const kvr_saved_registration *saved) {
+    kvr_put_uint(out, RECORD_REGISTRATION, 1);
+    kvr_put_uint(out, saved->declared, 1);
+    kvr_put_uint(out, saved->json.size, 8);
+    kvr_buf_add(out, saved->json.data, saved->json.size);
 }
 
 static void put_position(kvr_buf *out, const kvr_position *position) {
@@ -86,41 +47,32 @@ static void put_position(kvr_buf *out, const kvr_position *position) {
     }
 }
 
-void kvr_snapshot_put_rank(kvr_snapshot_writer *writer, const kvr_saved_rank *saved) {
-    kvr_put_uint(&writer->fields, RECORD_RANK, 1);
-    put_subject(&writer->fields, &saved->subject);
-    kvr_put_uint(&writer->fields, saved->saved_unix_ms, 8);
-    put_position(&writer->fields, &saved->position);
-    emit_record(writer, saved->cache);
+void kvr_snapshot_put_rank(kvr_buf *out, const kvr_saved_rank *saved) {
+    const kvr_subject *subject = &saved->subject;
+    kvr_put_uint(out, RECORD_RANK, 1);
+    kvr_put_uint(out, subject->instance_id, 8);
+    kvr_put_uint(out, subject->dp_rank, 4);
+    kvr_put_text(out, subject->model);
+    kvr_put_text(out, subject->endpoint);
+    kvr_put_text(out, subject->topic);
+    kvr_put_uint(out, option_bits(&subject->options) | (saved->followed ? FOLLOWED : 0U), 1);
+    kvr_put_uint(out, subject->options.offload_chunk_tokens, 4);
+    kvr_put_uint(out, saved->saved_unix_ms, 8);
+    put_position(out, &saved->position);
 }
 
-bool kvr_snapshot_end(kvr_snapshot_writer *writer) {
-    if (!writer->failed) {
-        kvr_put_uint(&writer->fields, XXH3_64bits_digest(writer->checksum), CHECKSUM_BYTES);
-        emit_fields(writer);
-    }
-    XXH3_freeState(writer->checksum);
-    kvr_buf_free(&writer->fields);
-    return !writer->failed;
+void kvr_snapshot_put_cache_size(kvr_buf *out, size_t size) {
+    kvr_put_uint(out, size, 8);
+}
+
+void kvr_snapshot_put_checksum(kvr_buf *out, uint64_t checksum) {
+    kvr_put_uint(out, checksum, CHECKSUM_BYTES);
 }
 
 /* ---- Reading ------------------------------------------------------------------------------ */
 
 static uint32_t take_u32(kvr_reader *in) {
     return (uint32_t)kvr_read_uint(in, 4);
-}
-
-static void take_subject(kvr_reader *in, kvr_subject *subject) {
-    subject->instance_id = kvr_read_uint(in, 8);
-    subject->dp_rank = take_u32(in);
-    subject->model = kvr_read_text(in);
-    subject->endpoint = kvr_read_text(in);
-    subject->topic = kvr_read_text(in);
-    uint64_t bits = kvr_read_uint(in, 1);
-    subject->options.copies_as_set = bits & COPIES_AS_SET;
-    subject->options.clear_gpu_only = bits & CLEAR_GPU_ONLY;
-    subject->options.lookahead = bits & LOOKAHEAD;
-    subject->options.offload_chunk_tokens = take_u32(in);
 }
 
 static void take_position(kvr_reader *in, kvr_position *position) {
@@ -135,6 +87,24 @@ static void take_position(kvr_reader *in, kvr_position *position) {
     }
 }
 
+static void take_rank(kvr_reader *in, kvr_saved_rank *saved) {
+    kvr_subject *subject = &saved->subject;
+    subject->instance_id = kvr_read_uint(in, 8);
+    subject->dp_rank = take_u32(in);
+    subject->model = kvr_read_text(in);
+    subject->endpoint = kvr_read_text(in);
+    subject->topic = kvr_read_text(in);
+    uint64_t bits = kvr_read_uint(in, 1);
+    subject->options.copies_as_set = bits & COPIES_AS_SET;
+    subject->options.clear_gpu_only = bits & CLEAR_GPU_ONLY;
+    subject->options.lookahead = bits & LOOKAHEAD;
+    saved->followed = bits & FOLLOWED;
+    subject->options.offload_chunk_tokens = take_u32(in);
+    saved->saved_unix_ms = kvr_read_uint(in, 8);
+    take_position(in, &saved->position);
+    saved->cache = kvr_read_bytes(in, kvr_read_uint(in, 8));
+}
+
 /* False if memory ran out. */
 static bool take_record(kvr_reader *in, kvr_snapshot *snapshot) {
     uint64_t type = kvr_read_uint(in, 1);
@@ -145,10 +115,7 @@ static bool take_record(kvr_reader *in, kvr_snapshot *snapshot) {
     }
     if (type == RECORD_RANK) {
         kvr_saved_rank saved = {0};
-        take_subject(in, &saved.subject);
-        saved.saved_unix_ms = kvr_read_uint(in, 8);
-        take_position(in, &saved.position);
-        saved.cache = kvr_read_bytes(in, kvr_read_uint(in, 8));
+        take_rank(in, &saved);
         return KVR_PUSH(snapshot->ranks, saved);
     }
     in->failed = true;

@@ -30,6 +30,7 @@ typedef struct {
 
 typedef struct {
     kvr_subject subject;
+    bool followed; /* its source was connected, trusted and caught up */
     uint64_t saved_unix_ms;
     kvr_position position;
     kvr_text cache; /* from kvr_worker_save */
@@ -50,24 +51,13 @@ kvr_status kvr_snapshot_read(kvr_snapshot *snapshot, kvr_text bytes, kvr_error *
 /* Leaves it empty. */
 void kvr_snapshot_free(kvr_snapshot *snapshot);
 
-/* A failure drops the later writes, so check once, at the end. */
-typedef struct {
-    kvr_write_fn write;
-    void *context;
-    XXH3_state_t *checksum;
-    kvr_buf fields;
-    bool failed;
-} kvr_snapshot_writer;
+/* A snapshot is a header, any records, and the checksum of all that: kvr_hash with the seed 0. */
+void kvr_snapshot_put_header(kvr_buf *out);
+void kvr_snapshot_put_registration(kvr_buf *out, const kvr_saved_registration *saved);
+void kvr_snapshot_put_checksum(kvr_buf *out, uint64_t checksum);
 
-void kvr_snapshot_begin(kvr_snapshot_writer *writer, kvr_write_fn write, void *context);
-void kvr_snapshot_put_registration(kvr_snapshot_writer *writer,
-                                   const kvr_saved_registration *saved);
-void kvr_snapshot_put_rank(kvr_snapshot_writer *writer, const kvr_saved_rank *saved);
-
-/* Writes the checksum and frees the writer. False if a write failed or memory ran out. */
-bool kvr_snapshot_end(kvr_snapshot_writer *writer);
-
-/* A kvr_write_fn whose context is a kvr_buf. */
-bool kvr_write_to_buf(void *buf, const void *data, size_t size);
+/* A rank's record is these two, and then its cache, which the first leaves out. */
+void kvr_snapshot_put_rank(kvr_buf *out, const kvr_saved_rank *saved);
+void kvr_snapshot_put_cache_size(kvr_buf *out, size_t size);
 
 #endif

@@ -8,7 +8,7 @@
 
 typedef struct {
     char path[PATH_MAX];
-    int lock_fd; /* a child that inherits it holds the lock too, until it has gone */
+    int lock_fd;
 } kvr_state_file;
 
 /* Locks PATH.lock, waiting a few seconds for a process that is still exiting. */

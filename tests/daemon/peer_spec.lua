@@ -82,6 +82,24 @@ describe("joining through a peer", function()
     assert.equal(FULL, hit(router, 1))
   end)
 
+  it("needs no replay from an idle engine either, which both were following", function()
+    local engine, peer = warm_pair({ replay = false })
+    local router = ready_router({ "--worker", engine.url, "--peer", peer.url })
+
+    assert.equal(FULL, hit(router, 1))
+  end)
+
+  it("does not take a peer's word for what the peer has not proved", function()
+    local path = process.temp_dir() .. "/state"
+    local engine, peer = warm_pair({ replay = false }, { "--state", path })
+    peer:stop()
+    engine:restart()
+    peer = ready_router({ "--worker", engine.url, "--state", path })
+    local router = ready_router({ "--worker", engine.url, "--peer", peer.url })
+
+    assert.same({ 0, 0 }, { hit(peer, 1), hit(router, 1) })
+  end)
+
   it("sends its token, and is refused without the right one", function()
     local engine = replicas.engine({ replay_batches = 4 })
     local function start(token, ...)

@@ -40,10 +40,6 @@ describe("the state file", function()
     return replicas.await_ready(start(...))
   end
 
-  local function await_save(router)
-    replicas.await_metric(router, router:metric(SAVES, OK) + 2, SAVES, OK) -- one may be under way
-  end
-
   describe("after a restart", function()
     it("gives back registrations and caches, and replays what was missed", function()
       local engine = saved_engine()
@@ -286,7 +282,7 @@ describe("the state file", function()
       assert.equal(before, process.read_file(path))
 
       os.remove(path .. ".tmp")
-      await_save(router)
+      replicas.await_save(router)
       assert.not_equal(before, process.read_file(path))
     end)
   end)

@@ -2,9 +2,9 @@
  * is restored must take queries and events, be saved again, and leave nothing behind. */
 #include <stdlib.h>
 
-#include "base/binary.h"
 #include "base/text.h"
 #include "replica/snapshot.h"
+#include "support/scene.h"
 
 enum { CHECKSUM_BYTES = 8, INDEX_BYTES = 256 << 20 };
 
@@ -17,10 +17,6 @@ static void require(bool condition) {
     if (!condition) {
         abort();
     }
-}
-
-static void ignore_log(void *context, kvr_log_level level, const char *message) {
-    (void)context, (void)level, (void)message;
 }
 
 /* Returns a digest of the answer. */
@@ -54,7 +50,7 @@ static void apply_events(kvr_worker *worker) {
 static void use(kvr_router *router, kvr_worker *worker) {
     kvr_buf saved = {0};
     ask(router);
-    require(kvr_worker_save(worker, kvr_write_to_buf, &saved) == KVR_OK);
+    require(kvr_worker_save(worker, write_to_buf, &saved) == KVR_OK);
     require(kvr_worker_restore(worker, saved.data, saved.size, 0, NULL) == KVR_OK);
     apply_events(worker);
     ask(router);
@@ -64,7 +60,7 @@ static void use(kvr_router *router, kvr_worker *worker) {
 static void restore(kvr_text cache, const kvr_rank_options *options) {
     static kvr_router *router;
     if (!router) {
-        kvr_log_set_sink(ignore_log, NULL);
+        kvr_log_set_sink(log_to_buf, NULL);
         router = kvr_router_new(&(kvr_router_options){.index_bytes = INDEX_BYTES});
     }
     kvr_worker *worker;
@@ -107,7 +103,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     char *mended = malloc(size); /* exactly, so that a read past its end shows */
     kvr_buf checksum = {0};
-    kvr_put_uint(&checksum, kvr_hash(data, size - CHECKSUM_BYTES, 0), CHECKSUM_BYTES);
+    kvr_snapshot_put_checksum(&checksum, kvr_hash(data, size - CHECKSUM_BYTES, 0));
     require(mended && !checksum.failed);
     memcpy(mended, data, size);
     memcpy(mended + size - CHECKSUM_BYTES, checksum.data, CHECKSUM_BYTES);

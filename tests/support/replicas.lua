@@ -88,4 +88,10 @@ function replicas.await_metric(router, value, name, label)
   end)
 end
 
+--- Waits until the state file is no older than this call. One save may be under way already.
+function replicas.await_save(router)
+  local name, label = "kvroute_snapshot_saves_total", 'result="ok"'
+  replicas.await_metric(router, router:metric(name, label) + 2, name, label)
+end
+
 return replicas

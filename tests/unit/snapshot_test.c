@@ -1,4 +1,3 @@
-#include "base/binary.h"
 #include "base/text.h"
 #include "replica/snapshot.h"
 #include "support/unit.h"
@@ -9,6 +8,7 @@ static kvr_saved_rank sample_rank(void) {
     kvr_saved_rank rank = {.subject = {UINT64_MAX, 3, kvr_text_of("m"), kvr_text_of("tcp://a:1"),
                                        kvr_text_of("kv"),
                                        .options = {.lookahead = true, .offload_chunk_tokens = 64}},
+                           .followed = true,
                            .saved_unix_ms = 1234567890123,
                            .position = {.next_seq = KVR_POSITION_DIGESTS + 1, .digest_count = 3},
                            .cache = kvr_text_of("the cache")};
@@ -18,19 +18,23 @@ static kvr_saved_rank sample_rank(void) {
     return rank;
 }
 
-static bool write_sample(const kvr_saved_rank *rank, kvr_write_fn write, void *context) {
-    kvr_snapshot_writer writer;
-    kvr_snapshot_begin(&writer, write, context);
-    kvr_snapshot_put_registration(&writer, &(kvr_saved_registration){true, kvr_text_of("{}")});
-    kvr_snapshot_put_rank(&writer, rank);
-    return kvr_snapshot_end(&writer);
+static void seal(kvr_buf *bytes) {
+    kvr_snapshot_put_checksum(bytes, kvr_hash(bytes->data, bytes->size, 0));
+}
+
+static kvr_buf sample_with(kvr_saved_rank rank) {
+    kvr_buf bytes = {0};
+    kvr_snapshot_put_header(&bytes);
+    kvr_snapshot_put_registration(&bytes, &(kvr_saved_registration){true, kvr_text_of("{}")});
+    kvr_snapshot_put_rank(&bytes, &rank);
+    kvr_snapshot_put_cache_size(&bytes, rank.cache.size);
+    kvr_buf_add(&bytes, rank.cache.data, rank.cache.size);
+    seal(&bytes);
+    return bytes;
 }
 
 static kvr_buf sample(void) {
-    kvr_buf bytes = {0};
-    kvr_saved_rank rank = sample_rank();
-    assert_true(write_sample(&rank, kvr_write_to_buf, &bytes));
-    return bytes;
+    return sample_with(sample_rank());
 }
 
 static void assert_refused(kvr_text bytes, const char *words) {
@@ -52,6 +56,7 @@ TEST(it_reads_what_it_wrote) {
     assert_int_equal(snapshot.ranks.count, 1);
     const kvr_saved_rank *read = &snapshot.ranks.items[0];
     assert_true(kvr_subject_equal(&read->subject, &rank.subject));
+    assert_true(read->followed);
     assert_int_equal(read->saved_unix_ms, rank.saved_unix_ms);
     assert_int_equal(read->position.next_seq, rank.position.next_seq);
     assert_int_equal(read->position.digest_count, 3);
@@ -79,43 +84,26 @@ TEST(every_cut_and_every_flipped_bit_is_noticed) {
 TEST(a_right_checksum_does_not_excuse_a_bad_record) {
     kvr_buf bytes = sample();
     bytes.size -= CHECKSUM_BYTES + 1;
-    kvr_put_uint(&bytes, kvr_hash(bytes.data, bytes.size, 0), CHECKSUM_BYTES);
+    seal(&bytes);
     assert_refused(kvr_buf_text(&bytes), "record 2 is malformed");
 
     kvr_saved_rank rank = sample_rank();
     rank.position.next_seq = rank.position.digest_count - 1;
-    kvr_buf_clear(&bytes);
-    assert_true(write_sample(&rank, kvr_write_to_buf, &bytes));
+    kvr_buf_free(&bytes);
+    bytes = sample_with(rank);
     assert_refused(kvr_buf_text(&bytes), "record 2 is malformed");
     kvr_buf_free(&bytes);
 }
 
 TEST(the_number_of_records_is_limited) {
     kvr_buf bytes = {0};
-    kvr_snapshot_writer writer;
-    kvr_snapshot_begin(&writer, kvr_write_to_buf, &bytes);
+    kvr_snapshot_put_header(&bytes);
     for (int i = 0; i <= KVR_MAX_SNAPSHOT_RECORDS; i++) {
-        kvr_snapshot_put_registration(&writer, &(kvr_saved_registration){0});
+        kvr_snapshot_put_registration(&bytes, &(kvr_saved_registration){0});
     }
-    assert_true(kvr_snapshot_end(&writer));
+    seal(&bytes);
     assert_refused(kvr_buf_text(&bytes), "over 65536 records");
     kvr_buf_free(&bytes);
-}
-
-static bool fail_once(void *context, const void *data, size_t size) {
-    (void)data, (void)size;
-    int *countdown = context;
-    return (*countdown)-- != 0;
-}
-
-TEST(any_failed_write_fails_the_snapshot) {
-    kvr_saved_rank rank = sample_rank();
-    int countdown = -1;
-    assert_true(write_sample(&rank, fail_once, &countdown));
-    for (int writes = -1 - countdown; writes-- > 0;) {
-        countdown = writes;
-        assert_false(write_sample(&rank, fail_once, &countdown));
-    }
 }
 
 static const kvr_overlap *query(kvr_router *router, const char *lora_name, const char *cache_salt,
@@ -171,7 +159,6 @@ int main(void) {
         cmocka_unit_test(every_cut_and_every_flipped_bit_is_noticed),
         cmocka_unit_test(a_right_checksum_does_not_excuse_a_bad_record),
         cmocka_unit_test(the_number_of_records_is_limited),
-        cmocka_unit_test(any_failed_write_fails_the_snapshot),
         cmocka_unit_test(a_version_1_file_still_gives_its_hits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
