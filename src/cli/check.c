@@ -29,7 +29,7 @@ static int report(const kvr_error *error) {
 
 static int check_policy(const char *directory) {
     kvr_error error;
-    kvr_policy *policy = kvr_policy_load_strictly(directory, &error);
+    kvr_policy *policy = kvr_policy_load_strictly(directory, NULL, &error);
     if (!policy) {
         return report(&error);
     }

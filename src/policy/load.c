@@ -151,8 +151,9 @@ kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *opt
     return load(directory, options, false, error);
 }
 
-kvr_policy *kvr_policy_load_strictly(const char *directory, kvr_error *error) {
-    return load(directory, NULL, true, error);
+kvr_policy *kvr_policy_load_strictly(const char *directory, const kvr_policy_options *options,
+                                     kvr_error *error) {
+    return load(directory, options, true, error);
 }
 
 const char *kvr_policy_place(const kvr_policy *policy, kvr_hook hook) {

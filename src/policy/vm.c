@@ -52,12 +52,17 @@ static void interrupt(lua_State *lua, lua_Debug *unused) {
     lua_error(lua);
 }
 
-static void count_step(lua_State *lua, lua_Debug *unused) {
-    (void)unused;
-    kvr_vm *vm = running;
+/* With no arena the limit is soft, and is looked at between steps and after each call. */
+static void check_memory(kvr_vm *vm) {
     if (!vm->arena && kvr_vm_bytes(vm) > vm->options.memory_bytes) {
         lose_to_memory(vm);
     }
+}
+
+static void count_step(lua_State *lua, lua_Debug *unused) {
+    (void)unused;
+    kvr_vm *vm = running;
+    check_memory(vm);
     if (vm->verdict != KVR_RUN_OK || (!vm->watched && --vm->steps_left < 0)) {
         lua_sethook(lua, interrupt, LUA_MASKCOUNT, 1);
     }
@@ -138,6 +143,9 @@ static kvr_run run(kvr_vm *vm, int function, int results, const char *place) {
     } else {
         vm->steps_left = (int64_t)(vm->options.time_limit_s * STEPS_PER_S);
         status = lua_pcall(vm->lua, 0, results, HANDLER);
+    }
+    if (status == 0) {
+        check_memory(vm);
     }
     if (status != 0 || vm->verdict != KVR_RUN_OK) {
         settle_failure(vm, status);

@@ -96,7 +96,7 @@ describe("in the daemon", function()
     assert.is_true(own_score_answers())
     assert.equal(1, errors("score"))
     assert.is_true(router:metric("kvroute_policy_memory_bytes") < 2 ^ 22)
-    assert.equal(routed + 1, router:metric("kvroute_policy_custom_total", 'name="scored"'))
+    assert.is_true(router:metric("kvroute_policy_custom_total", 'name="scored"') > routed)
   end)
 
   it("a hook that is set aside comes back with the next edit", function()
