@@ -5,14 +5,6 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 
-#pragma weak kvr_command_serve
-#pragma weak kvr_command_check
-#pragma weak kvr_command_init
-#pragma weak kvr_command_sim
-#pragma weak kvr_command_tap
-#pragma weak kvr_command_relay
-#pragma weak kvr_command_demo
-
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
@@ -56,7 +48,7 @@ int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN);
     const char *names[KVR_COUNT(commands)];
     for (size_t i = 0; i < KVR_COUNT(commands); i++) {
-        if (kvr_text_is(word, commands[i].name) && commands[i].run) {
+        if (kvr_text_is(word, commands[i].name)) {
             return commands[i].run(argc - 1, argv + 1);
         }
         names[i] = commands[i].name;
