@@ -258,8 +258,7 @@ static void apply_store(batch *work, const kvr_change *store) {
 
 /* ---- Removals ---- */
 
-static void list_named(const batch *work, uint64_t stored_blocks) {
-    kvr_filter_reset(work->named, stored_blocks);
+static void list_named(const batch *work) {
     for (uint32_t at = 0; at < work->count; at++) {
         if (work->changes[at].action == KVR_DO_STORE) {
             const kvr_event *store = work->changes[at].event;
@@ -333,8 +332,9 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
     if (!rank->shelf && (stored_blocks == 0 || !kvr_rank_open(rank))) {
         return stored_blocks;
     }
+    kvr_filter_reset(&named, removes ? stored_blocks : 0);
     if (removes) {
-        list_named(&work, stored_blocks);
+        list_named(&work);
     }
     if (!in_order) {
         place_ahead(&work);

@@ -7,7 +7,7 @@
 /* An entry's `extra`, from its low end: the placing tier (2 bits), how many of its rows have copies
  * in the spill table (8), and up to three copies for each of the first rows (2 each). */
 enum { ONE_SPILL = 1 << 2, SPILL_MASK = 0xff << 2, FIRST_COUNT_BIT = 10, NEAR_ROWS = 11 };
-enum { NEAR_COPIES = 3, SWEEP_SEGMENTS = 2 };
+enum { NEAR_COPIES = 3 };
 
 void kvr_stock_pin(kvr_stock *stock, kvr_address address) {
     kvr_tree_pin(&stock->tree, address);
@@ -260,16 +260,17 @@ static void end_pass(kvr_shelf *shelf) {
 }
 
 bool kvr_stock_sweep(kvr_stock *stock) {
-    for (int i = 0; i < SWEEP_SEGMENTS && stock->sweeps.first; i++) {
-        kvr_shelf *shelf = KVR_OWNER(stock->sweeps.first, kvr_shelf, link);
-        for (uint32_t row = 0; shelf->sweep_cursor == 0 && row < shelf->rows.count; row++) {
-            kvr_shelf_lane(shelf, row)->in_sweep = is_retired(shelf, row);
-        }
-        bool more = kvr_table_sweep(&shelf->entries, &shelf->sweep_cursor, sweep_entry, shelf);
-        kvr_shelf_weigh(shelf);
-        if (!more) {
-            end_pass(shelf);
-        }
+    if (!stock->sweeps.first) {
+        return false;
+    }
+    kvr_shelf *shelf = KVR_OWNER(stock->sweeps.first, kvr_shelf, link);
+    for (uint32_t row = 0; shelf->sweep_cursor == 0 && row < shelf->rows.count; row++) {
+        kvr_shelf_lane(shelf, row)->in_sweep = is_retired(shelf, row);
+    }
+    bool more = kvr_table_sweep(&shelf->entries, &shelf->sweep_cursor, sweep_entry, shelf);
+    kvr_shelf_weigh(shelf);
+    if (!more) {
+        end_pass(shelf);
     }
     return stock->sweeps.first != NULL;
 }

@@ -1,5 +1,6 @@
 #include "router/guess.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -211,8 +212,15 @@ static void release_trail(kvr_guesses *all, mark *at, const kvr_guesser *guesser
 
 /* ---- Guesses ---- */
 
-static kvr_guess *oldest(const kvr_list *queue) {
-    return queue->first ? KVR_OWNER(queue->first, kvr_guess, link) : NULL;
+/* Takes the oldest guess off the queue, if it is due by then. */
+static kvr_guess *take_due(kvr_list *queue, double now_s) {
+    kvr_guess *guess = queue->first ? KVR_OWNER(queue->first, kvr_guess, link) : NULL;
+    if (!guess || guess->due_s > now_s) {
+        return NULL;
+    }
+    kvr_list_remove(queue, queue->first);
+    guess->queue = NULL;
+    return guess;
 }
 
 static void enqueue(kvr_guess *guess, kvr_list *queue, double due_s) {
@@ -240,7 +248,7 @@ void kvr_guess_drop(kvr_guesses *all, kvr_guess *guess) {
 
 /* Returns false if none has been kept. */
 static bool drop_oldest(kvr_guesses *all) {
-    kvr_guess *guess = oldest(all->lasting.first ? &all->lasting : &all->brief);
+    kvr_guess *guess = take_due(all->lasting.first ? &all->lasting : &all->brief, INFINITY);
     kvr_guess_drop(all, guess);
     return guess != NULL;
 }
@@ -272,16 +280,11 @@ void kvr_guess_keep(kvr_guesses *all, kvr_guess *guess, double now_s) {
     }
 }
 
-static kvr_guess *first_due(const kvr_list *queue, double now_s) {
-    kvr_guess *guess = oldest(queue);
-    return guess && guess->due_s <= now_s ? guess : NULL;
-}
-
 /* Blindness is judged when a brief guess ends, as the prompt's own stores may be the first sign. */
 bool kvr_guesses_expire(kvr_guesses *all, double now_s) {
     for (int i = 0; i < EXPIRY_SLICE; i++) {
-        kvr_guess *brief = first_due(&all->brief, now_s);
-        kvr_guess *guess = brief ? brief : first_due(&all->lasting, now_s);
+        kvr_guess *brief = take_due(&all->brief, now_s);
+        kvr_guess *guess = brief ? brief : take_due(&all->lasting, now_s);
         if (!guess) {
             return false;
         }

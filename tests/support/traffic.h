@@ -1,7 +1,7 @@
 /* traffic.h: the events of a busy fleet, for benchmarks.
  *
- * Prompt number `n` goes to worker `n % TRAFFIC_WORKERS`. It is one system prompt followed by tokens
- * of its own, so any prompt can be made again from its number. */
+ * Prompt number `n` goes to worker `n % TRAFFIC_WORKERS`. It is one system prompt followed by
+ * tokens of its own, so any prompt can be made again from its number. */
 #ifndef KVR_SUPPORT_TRAFFIC_H
 #define KVR_SUPPORT_TRAFFIC_H
 

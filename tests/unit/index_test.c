@@ -1,6 +1,7 @@
 /* The index's own entry points, as an embedder calls them. */
 #include <stdlib.h>
 
+#include "base/bounds.h"
 #include "base/text.h"
 #include "support/scene.h"
 #include "support/unit.h"
@@ -174,6 +175,26 @@ TEST(sheds_blocks_at_its_memory_limit_and_says_so) {
     assert_int_equal(hit(&blocks), SCENE_TOKENS / 4);
 }
 
+static kvr_status store_salted(uint64_t number, uint64_t hash) {
+    kvr_event event = stored(&blocks, 0, 1);
+    event.hashes = &hash;
+    event.cache_salt = (kvr_text){(const char *)&number, sizeof number};
+    return store(event);
+}
+
+TEST(a_salt_past_the_limit_waits_until_another_has_no_block) {
+    for (uint64_t number = 1; number <= KVR_MAX_IDENTITIES; number++) {
+        assert_int_equal(store_salted(number, number), KVR_OK);
+    }
+    assert_int_not_equal(store_salted(0, 0), KVR_OK);
+    assert_non_null(strstr(kvr_buf_string(&logged), "1048576 pairs of adapter and salt"));
+    assert_int_equal(store_salted(1, UINT64_MAX), KVR_OK);
+
+    kvr_event removal = {.type = KVR_EVENT_REMOVED, .hashes = &(uint64_t){2}, .hash_count = 1};
+    assert_int_equal(evict(removal), KVR_OK);
+    assert_int_equal(store_salted(0, 0), KVR_OK);
+}
+
 int main(void) {
 #define INDEXED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
     const struct CMUnitTest tests[] = {
@@ -185,6 +206,7 @@ int main(void) {
         INDEXED(takes_a_chain_of_a_million_blocks),
         INDEXED(empties_a_rank_at_once_and_frees_it_in_slices),
         INDEXED(sheds_blocks_at_its_memory_limit_and_says_so),
+        INDEXED(a_salt_past_the_limit_waits_until_another_has_no_block),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
