@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "base/table.h"
 #include "base/text.h"
 #include "base/timer.h"
 #include "router/transfer.h"
@@ -17,6 +18,7 @@ static const char *const FATE_NAMES[] = {"kept", "unproved", "changed", "unreada
 /* A member whose source is paused, or is proving a restored cache. */
 typedef struct {
     kvr_link link;
+    kvr_list *list; /* that it is in */
     kvr_member *member;
 } claim;
 
@@ -26,6 +28,8 @@ struct kvr_ranks {
     struct event *step;
     kvr_waiting *waiting;
     double released_s;
+    kvr_table claims; /* by their member's address */
+    double checked_s; /* when the proofs last were */
     kvr_list paused;
     kvr_restoring *restoring; /* of the first that is paused */
     kvr_waiting_rank from;    /* which is pinned meanwhile */
@@ -57,6 +61,20 @@ void kvr_ranks_describe(const kvr_member *member, kvr_saved_rank *saved) {
                               .followed = status.connected && status.trusted && status.caught_up,
                               .saved_unix_ms = unix_ms(),
                               .position = *kvr_source_position(member->source)};
+}
+
+static void move_claim(claim *moved, kvr_list *list) {
+    if (moved->list) {
+        kvr_list_remove(moved->list, &moved->link);
+    }
+    moved->list = list;
+    kvr_list_append(list, &moved->link);
+}
+
+static void end_claim(kvr_ranks *ranks, claim *ended) {
+    kvr_table_delete(&ranks->claims, (uintptr_t)ended->member);
+    kvr_list_remove(ended->list, &ended->link);
+    free(ended);
 }
 
 static void drop(kvr_ranks *ranks, const kvr_member *member, fate why, const char *reason) {
@@ -122,14 +140,13 @@ static void restore_step(kvr_ranks *ranks, claim *first) {
     if (member->source && ranks->restoring && kvr_restoring_step(ranks->restoring)) {
         return;
     }
-    kvr_list_remove(&ranks->paused, &first->link);
     if (member->source && ranks->from.saved && finish_restoring(ranks, member)) {
-        kvr_list_append(&ranks->proving, &first->link);
+        move_claim(first, &ranks->proving);
     } else {
         if (member->source) {
             kvr_source_resume(member->source, NULL);
         }
-        free(first);
+        end_claim(ranks, first);
     }
     stop_restoring(ranks);
 }
@@ -159,60 +176,59 @@ static void check_proof(kvr_ranks *ranks, claim *pending) {
     } else {
         ranks->fates[KEPT]++;
     }
-    kvr_list_remove(&ranks->proving, &pending->link);
-    free(pending);
+    end_claim(ranks, pending);
+}
+
+static void check_proofs(kvr_ranks *ranks) {
+    ranks->checked_s = kvr_now_s();
+    for (kvr_link *link = ranks->proving.first, *next; link; link = next) {
+        next = link->next;
+        check_proof(ranks, KVR_OWNER(link, claim, link));
+    }
 }
 
 static void on_step(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_ranks *ranks = context;
-    for (kvr_link *link = ranks->proving.first, *next; link; link = next) {
-        next = link->next;
-        check_proof(ranks, KVR_OWNER(link, claim, link));
+    bool restores = !ranks->held && ranks->paused.first;
+    if (!restores || kvr_now_s() >= ranks->checked_s + POLL_S) {
+        check_proofs(ranks);
     }
-    if (!ranks->held && ranks->paused.first) {
+    if (restores) {
         restore_step(ranks, KVR_OWNER(ranks->paused.first, claim, link));
-        kvr_timer_set(ranks->step, 0);
-    } else if (ranks->proving.first) {
-        kvr_timer_set(ranks->step, POLL_S);
     }
-}
-
-/* Removes the member's claim, or with NULL every claim. Returns true if there was one. */
-static bool withdraw(kvr_list *list, const kvr_member *member) {
-    bool found = false;
-    for (kvr_link *link = list->first, *next; link; link = next) {
-        next = link->next;
-        claim *each = KVR_OWNER(link, claim, link);
-        if (!member || each->member == member) {
-            kvr_list_remove(list, link);
-            free(each);
-            found = true;
-        }
+    if (restores || ranks->proving.first) {
+        kvr_timer_set(ranks->step, restores ? 0 : POLL_S);
     }
-    return found;
 }
 
 static void forget_member(void *context, kvr_member *member) {
     kvr_ranks *ranks = context;
-    if (ranks->paused.first && KVR_OWNER(ranks->paused.first, claim, link)->member == member) {
+    claim *found = kvr_table_get(&ranks->claims, (uintptr_t)member);
+    if (!found) {
+        return;
+    }
+    if (ranks->paused.first == &found->link) {
         stop_restoring(ranks);
     }
-    withdraw(&ranks->paused, member);
-    ranks->fates[CHANGED] += withdraw(&ranks->proving, member);
+    ranks->fates[CHANGED] += found->list == &ranks->proving;
+    end_claim(ranks, found);
 }
 
+/* Without memory the member starts empty. */
 static void on_source_opened(void *context, kvr_member *member) {
     kvr_ranks *ranks = context;
     forget_member(ranks, member);
     bool awaited = kvr_waiting_find(ranks->waiting, member->instance->id, member->dp_rank).saved;
     claim *added = ranks->held || awaited ? malloc(sizeof *added) : NULL;
-    if (added) {
-        added->member = member;
-        kvr_source_pause(member->source);
-        kvr_list_append(&ranks->paused, &added->link);
-        kvr_timer_set(ranks->step, 0);
+    if (!added || !kvr_table_put(&ranks->claims, (uintptr_t)member, added)) {
+        free(added);
+        return;
     }
+    *added = (claim){.member = member};
+    move_claim(added, &ranks->paused);
+    kvr_source_pause(member->source);
+    kvr_timer_set(ranks->step, 0);
 }
 
 void kvr_ranks_hold(kvr_ranks *ranks, bool held) {
@@ -279,8 +295,10 @@ void kvr_ranks_free(kvr_ranks *ranks) {
         return;
     }
     kvr_fleet_unobserve(ranks->fleet, &ranks->observer);
-    withdraw(&ranks->paused, NULL);
-    withdraw(&ranks->proving, NULL);
+    while (ranks->paused.first || ranks->proving.first) {
+        kvr_link *link = ranks->paused.first ? ranks->paused.first : ranks->proving.first;
+        end_claim(ranks, KVR_OWNER(link, claim, link));
+    }
     stop_restoring(ranks);
     kvr_event_free(ranks->step);
     free(ranks);

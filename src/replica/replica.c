@@ -35,7 +35,8 @@ static bool make_parts(kvr_replica *replica, const kvr_replica_options *options)
     if (!replica->host.ranks) {
         return false;
     }
-    kvr_ranks_hold(replica->host.ranks, true); /* until every snapshot is in */
+    /* Until every snapshot is in. */
+    kvr_ranks_hold(replica->host.ranks, options->state_path || options->peer_count > 0);
     if (options->peer_count > 0) {
         replica->join =
             kvr_join_new(&replica->host, options->peers, options->peer_count, options->token);

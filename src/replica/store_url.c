@@ -64,7 +64,7 @@ kvr_status kvr_store_url_parse(const char *text, kvr_store_url *url, kvr_error *
     bool named = host_end[0] && host_end[1] && strcmp(host_end, "/0") != 0;
     const char *channel = named ? host_end + 1 : DEFAULT_CHANNEL;
     if (!read_address((kvr_text){host, (size_t)(host_end - host)}, &url->address)) {
-        return kvr_fail(error, KVR_EINVAL, "load store: its host or port is not valid");
+        return kvr_fail(error, KVR_EINVAL, "the load store's host or port is not valid");
     }
     if ((login_end && !read_login(start, login_end, url)) ||
         !decode(channel, channel + strlen(channel), url->channel)) {
