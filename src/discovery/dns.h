@@ -1,6 +1,6 @@
 /* dns.h: asks DNS for every address of a name.
  *
- * It uses the C library's resolver, which follows search domains and repeats a truncated query over
+ * It uses the C library's resolver, which repeats a truncated query over
  * TCP. libevent 2.1's does not, and keeps only 32 addresses. */
 #ifndef KVR_DISCOVERY_DNS_H
 #define KVR_DISCOVERY_DNS_H

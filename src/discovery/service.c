@@ -16,8 +16,8 @@ enum { DENIALS_TO_BELIEVE = 3 };
 static bool move_address(const kvr_service *service, char **field, const char *host) {
     const char *name = service->url.address.host;
     const char *scheme_end = *field ? strstr(*field, "://") : NULL;
-    const char *at = scheme_end ? scheme_end + strlen("://") : "";
-    if (!kvr_text_is_nocase((kvr_text){at, strcspn(at, ":/")}, name)) {
+    const char *at = scheme_end ? scheme_end + strlen("://") : NULL;
+    if (!at || !kvr_text_is_nocase((kvr_text){at, strcspn(at, ":/")}, name)) {
         return true;
     }
     kvr_buf moved = {0};

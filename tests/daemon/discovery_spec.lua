@@ -89,6 +89,25 @@ describe("discovery by DNS", function()
     end)
   end
 
+  it("removes nobody when only the search domain that has the name is silent", function()
+    local router = replicas.await_ready(start("--discover", url_at("engines.prod")))
+    resolver:serve({ [NAME] = { silent = true } })
+    replicas.await_metric(router, 1, LOOKUPS, 'result="failed"')
+
+    assert.equal(0, router:metric(LOOKUPS, 'result="none"'))
+  end)
+
+  it("looks past a search domain that fails, and takes a closing dot as given", function()
+    resolver:serve({
+      [NAME] = { a = { "127.0.0.1" } },
+      [NAME .. ".other.test"] = { a = { "127.0.0.2" } },
+      ["engines.prod.other.test"] = { code = Resolver.SERVFAIL },
+    })
+
+    await_hosts(start("--discover", url_at("engines.prod")), "127.0.0.1")
+    await_hosts(start("--discover", url_at(NAME .. ".")), "127.0.0.1")
+  end)
+
   it("removes nobody when the resolver has gone", function()
     local router = discover()
     resolver:stop()
