@@ -409,7 +409,7 @@ static bool step_batches(kvr_sequencer *sequencer) {
 
 static bool step_trust(kvr_sequencer *sequencer) {
     bool was_distrusted = sequencer->distrusted || sequencer->trust_due;
-    bool distrusted = sequencer->doubt == KVR_DOUBT_GRAVE ||
+    bool distrusted = sequencer->doubt != KVR_DOUBT_NONE ||
                       (was_distrusted && !kvr_sequencer_caught_up(sequencer));
     if (distrusted == sequencer->distrusted && !sequencer->trust_due) {
         return false;

@@ -18,7 +18,8 @@ enum {
 
 #define KVR_REPLAY_END UINT64_MAX /* the number on a replay's end marker */
 
-/* Whether the process that sent the last batch is known to be the one that sends now. */
+/* Whether the process that sent the last batch is known to be the one that sends now. Either doubt
+ * withholds trust. They differ in what a replay that proves nothing leads to. */
 typedef enum {
     KVR_DOUBT_NONE,
     KVR_DOUBT_SLIGHT, /* a brief reconnect: it probably is, unless something shows otherwise */

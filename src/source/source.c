@@ -212,7 +212,7 @@ void kvr_source_get_status(const kvr_source *source, kvr_source_status *status) 
         .caught_up = kvr_sequencer_caught_up(sequencer) &&
                      (source->ever_connected || link_age_s >= CONNECT_GRACE_S),
         .trusted =
-            !sequencer->distrusted && !sequencer->trust_due && sequencer->doubt != KVR_DOUBT_GRAVE,
+            !sequencer->distrusted && !sequencer->trust_due && sequencer->doubt == KVR_DOUBT_NONE,
         .has_seq = sequencer->position.next_seq > 0,
         .last_seq = sequencer->position.next_seq - 1,
         .message_age_s = now_s - source->message_s,

@@ -14,9 +14,9 @@ typedef struct {
     void (*lost)(void *context);
     /* Another process sends now. */
     void (*restart)(void *context);
-    /* With false: the sender has been gone for over a second, or the position came from elsewhere,
-     * so what earlier batches said should not be acted on, nor yet forgotten. With true: the stream
-     * has proved unbroken and caught up, or `lost` or `restart` has settled it. */
+    /* With false: the sender has reconnected or been gone for over a second, or the position came
+     * from elsewhere, so what earlier batches said should not be acted on, nor yet forgotten. With
+     * true: the stream has proved unbroken and caught up, or `lost` or `restart` has settled it. */
     void (*trust)(void *context, bool trusted);
 } kvr_stream_handler;
 

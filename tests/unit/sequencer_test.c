@@ -244,10 +244,10 @@ TEST(sees_a_restart_of_an_engine_that_stays_idle) {
     assert_int_equal(world.sequencer.counts.restarts, 1);
 }
 
-TEST(withholds_trust_through_an_outage_and_forgets_nothing) {
-    for (int has_replay = 0; has_replay < 2; has_replay++) {
-        begin(has_replay, 3);
-        reconnect(1.5, false);
+TEST(withholds_trust_after_any_reconnect_and_forgets_nothing) {
+    for (int variant = 0; variant < 4; variant++) {
+        begin(variant % 2, 3);
+        reconnect(variant < 2 ? 0.1 : 1.5, false);
         assert_false(world.trusted);
         send_next();
         answer_all();
@@ -357,7 +357,7 @@ int main(void) {
         cmocka_unit_test(a_digest_is_xxh3_on_every_machine),
         cmocka_unit_test(sees_a_restart_that_has_passed_the_old_number),
         cmocka_unit_test(sees_a_restart_of_an_engine_that_stays_idle),
-        cmocka_unit_test(withholds_trust_through_an_outage_and_forgets_nothing),
+        cmocka_unit_test(withholds_trust_after_any_reconnect_and_forgets_nothing),
         cmocka_unit_test(a_saved_position_counts_only_once_it_is_proved),
         cmocka_unit_test(without_a_replay_a_saved_position_needs_the_next_batch_or_a_voucher),
         cmocka_unit_test(never_mixes_or_skips_unannounced_and_always_recovers),
