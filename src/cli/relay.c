@@ -7,15 +7,19 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/timer.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "cli/streams.h"
 #include "source/publisher.h"
 #include "source/source.h"
 
-enum { MAX_INPUTS = 64, MAX_LOGGED_REASONS = 16 };
+enum { MAX_INPUTS = 64, MAX_LOGGED_REASONS = 16, LINGER_MS = 1000 };
 
 static const char REPLAY_OPTION[] = ",replay=";
+static const double TICK_S = 0.25;
+static const double PATIENCE_S = 1;
+static const double PATIENCE_WITH_REPLAY_S = 10;
 
 typedef struct relay_run relay_run;
 
@@ -25,6 +29,7 @@ typedef struct {
     char *endpoint;
     const char *replay_endpoint; /* in the same allocation, or NULL */
     kvr_source *source;
+    bool may_hold; /* any block */
     kvr_limiter log;
 } input;
 
@@ -34,6 +39,7 @@ struct relay_run {
     kvr_relay *relay;
     kvr_encoder *encoder;
     kvr_publisher *publisher;
+    struct event *ticker;
     input inputs[MAX_INPUTS];
     uint32_t input_count;
     struct {
@@ -62,19 +68,27 @@ static void publish(relay_run *run, kvr_status status, const kvr_batch *out) {
 
 static void on_lost(void *context) {
     input *from = context;
+    from->may_hold = false;
     kvr_batch out;
     kvr_status status = kvr_relay_empty(from->run->relay, from->index, &out);
     publish(from->run, status, &out);
 }
 
-/* A stream has no way to say "perhaps". With a replay endpoint, a restart shows as soon as the
- * engine is back; without one, its dead blocks would be credited until its first batch. */
-static void on_trust(void *context, bool trusted) {
-    input *from = context;
-    if (!trusted && !from->replay_endpoint) {
-        kvr_log(KVR_LOG_WARN, "%s: removing its blocks, as it has gone", from->endpoint);
-        on_lost(from);
+/* A stream has no way to say "perhaps", and what is removed is never announced again. So an input
+ * gets a while to come back, and longer if a replay can then prove that it is the same process. */
+static void on_tick(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    relay_run *run = context;
+    for (input *from = run->inputs; from < run->inputs + run->input_count; from++) {
+        kvr_source_status status;
+        kvr_source_get_status(from->source, &status);
+        double patience_s = from->replay_endpoint ? PATIENCE_WITH_REPLAY_S : PATIENCE_S;
+        if (from->may_hold && !status.connected && status.link_age_s >= patience_s) {
+            kvr_log(KVR_LOG_WARN, "%s: removing its blocks, as it has gone", from->endpoint);
+            on_lost(from);
+        }
     }
+    kvr_timer_set(run->ticker, TICK_S);
 }
 
 static void log_drops(relay_run *run) {
@@ -104,6 +118,7 @@ static void on_batch(void *context, uint64_t seq, kvr_text payload) {
         on_lost(from);
         return;
     }
+    from->may_hold = true;
     kvr_batch out;
     kvr_status status = kvr_relay_apply(run->relay, from->index, &batch, NULL, &out);
     publish(run, status, &out);
@@ -126,7 +141,7 @@ static void log_totals(const relay_run *run) {
 /* ---- Setting up ---------------------------------------------------------------------------- */
 
 /* `word` is ENDPOINT or ENDPOINT,replay=ENDPOINT. */
-static kvr_status add_input(relay_run *run, const char *word, kvr_error *error) {
+static kvr_status add_input(relay_run *run, const char *word, const char *to, kvr_error *error) {
     if (run->input_count == MAX_INPUTS) {
         return kvr_fail(error, KVR_EINVAL, "--from takes at most %d endpoints", MAX_INPUTS);
     }
@@ -142,6 +157,9 @@ static kvr_status add_input(relay_run *run, const char *word, kvr_error *error) 
         *option = '\0';
         added->replay_endpoint = option + strlen(REPLAY_OPTION);
     }
+    if (strcmp(added->endpoint, to) == 0) {
+        return kvr_fail(error, KVR_EINVAL, "%s is both --from and --to", to);
+    }
     for (const input *other = run->inputs; other < added; other++) {
         if (strcmp(other->endpoint, added->endpoint) == 0) {
             return kvr_fail(error, KVR_EINVAL, "--from %s is given twice", added->endpoint);
@@ -149,7 +167,7 @@ static kvr_status add_input(relay_run *run, const char *word, kvr_error *error) 
     }
     kvr_source_config config = {.endpoint = added->endpoint,
                                 .replay_endpoint = added->replay_endpoint,
-                                .handler = {on_batch, on_lost, on_lost, on_trust},
+                                .handler = {on_batch, on_lost, on_lost, NULL},
                                 .context = added};
     return kvr_source_open(run->streams.sockets, &config, &added->source, error);
 }
@@ -164,7 +182,10 @@ static kvr_status start(relay_run *run, const kvr_words *from, const kvr_publish
     }
     kvr_status status = kvr_streams_open(&run->streams, error);
     for (size_t i = 0; status == KVR_OK && i < from->count; i++) {
-        status = add_input(run, from->items[i], error);
+        status = add_input(run, from->items[i], to->endpoint, error);
+    }
+    if (status == KVR_OK && !(run->ticker = evtimer_new(run->streams.base, on_tick, run))) {
+        return kvr_fail(error, KVR_ENOMEM, "out of memory");
     }
     return status != KVR_OK ? status
                             : kvr_publisher_open(run->streams.sockets, to, &run->publisher, error);
@@ -176,6 +197,7 @@ static void stop(relay_run *run) {
         free(run->inputs[i].endpoint);
     }
     kvr_publisher_close(run->publisher);
+    kvr_event_free(run->ticker);
     kvr_streams_close(&run->streams);
     kvr_relay_free(run->relay);
     kvr_encoder_free(run->encoder);
@@ -192,7 +214,12 @@ static int relay(const kvr_words *from, const kvr_publisher_config *to, kvr_enco
         kvr_log(KVR_LOG_INFO, "publishing at %s %s%s", bound.endpoint,
                 bound.replay_endpoint ? "with replay at " : "with no replay; --replay offers one",
                 bound.replay_endpoint ? bound.replay_endpoint : "");
+        kvr_timer_set(run.ticker, TICK_S);
         event_base_dispatch(run.streams.base);
+        /* The next relay will not know these blocks, and so would never remove them. */
+        for (uint32_t i = 0; i < run.input_count; i++) {
+            on_lost(&run.inputs[i]);
+        }
         log_totals(&run);
     }
     stop(&run);
@@ -201,7 +228,7 @@ static int relay(const kvr_words *from, const kvr_publisher_config *to, kvr_enco
 
 int kvr_command_relay(int argc, char **argv) {
     kvr_words from = {0};
-    kvr_publisher_config to = {0};
+    kvr_publisher_config to = {.linger_ms = LINGER_MS};
     const char *encoding = "map";
     uint64_t buffer = 10000;
     const kvr_flag flags[] = {

@@ -163,6 +163,7 @@ static kvr_status open_live(kvr_publisher *publisher, kvr_sockets *sockets,
         return status;
     }
     kvr_zsocket_set(&publisher->live, ZMQ_SNDHWM, MAX_QUEUED_BATCHES);
+    kvr_zsocket_set(&publisher->live, ZMQ_LINGER, config->linger_ms);
     kvr_zsocket_set(&publisher->live, ZMQ_XPUB_VERBOSER, 1);
     if (!config->connect) {
         return kvr_zsocket_bind(&publisher->live, config->endpoint, &publisher->endpoint, error);

@@ -13,6 +13,7 @@ typedef struct {
     bool connect;                /* to `endpoint`, for a subscriber that binds */
     bool replay_without_topic;   /* the framing of vLLM to 0.20 and SGLang 0.5 */
     uint32_t buffer_batches;     /* kept for replay; 0 is 10,000 */
+    int linger_ms;               /* how long kvr_sockets_free waits for unsent live batches */
     uint64_t buffer_bytes;       /* 0 is 256 MiB */
 } kvr_publisher_config;
 

@@ -127,6 +127,32 @@ describe("kvroute relay", function()
     end)
   end
 
+  it("removes nothing when an input only reconnects", function()
+    start({ replay = true })
+    local prompt = events.prompt()
+    a:send(stored(prompt))
+    expect("BlockStored", prompt)
+    expect_nothing_from(a:reconnect())
+  end)
+
+  it("removes the blocks of an input with a replay that stays away", function()
+    start({ replay = true })
+    local prompt = events.prompt()
+    a:send(stored(prompt))
+    expect("BlockStored", prompt)
+    a:close()
+    expect("BlockRemoved", prompt)
+  end)
+
+  it("removes every block before it exits", function()
+    start()
+    local prompt = events.prompt(5000)
+    a:send(stored(prompt))
+    expect("BlockStored", prompt)
+    relay:stop()
+    expect("BlockRemoved", prompt)
+  end)
+
   it("fills an input's gap by replay, and removes nothing", function()
     start({ replay = true })
     local prompt = events.prompt(3)
@@ -205,6 +231,7 @@ describe("kvroute relay's flags", function()
       { "it has no port", "--from", from .. ",replay=tcp://127.0.0.1", "--to", ANY_PORT },
       { "map or array", "--from", from, "--to", ANY_PORT, "--encoding", "json" },
       { "--buffer is from 1", "--from", from, "--to", ANY_PORT, "--buffer", "0" },
+      { "both --from and --to", "--from", from, "--to", from },
       { "is given twice", "--from", from, from, "--to", ANY_PORT },
     }) do
       local status, _, stderr = process.run({ KVROUTE, "relay", unpack(case, 2) })
