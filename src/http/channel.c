@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -96,6 +97,11 @@ ssize_t kvr_channel_read(kvr_channel *channel, char *room, size_t size) {
         return -1;
     }
     return count < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : count;
+}
+
+size_t kvr_channel_unread(const kvr_channel *channel) {
+    int count = 0;
+    return ioctl(channel->fd, FIONREAD, &count) == 0 ? (size_t)count : 0;
 }
 
 static void set_option(int fd, int level, int name, int value) {

@@ -40,6 +40,9 @@ static inline bool kvr_channel_is_behind(const kvr_channel *channel) {
  */
 ssize_t kvr_channel_read(kvr_channel *channel, char *room, size_t size);
 
+/* How many bytes a read would bring now. */
+size_t kvr_channel_unread(const kvr_channel *channel);
+
 /* Turns Nagle's delay off, and finds a peer whose host has vanished within about a minute. A
  * listener's connections inherit both. */
 void kvr_socket_tune(int fd);

@@ -7,7 +7,6 @@
 #include "base/clock.h"
 
 enum {
-    FIRST_READ_BYTES = (32 << 10) - 1,
     MAX_SPARE_BYTES = 16 << 20,
     MAX_AHEAD_BYTES = 64 << 10,
     SLOWEST_BYTES_PER_S = 16 << 10,
@@ -48,15 +47,17 @@ static void return_inbox(kvr_http_call *call) {
     server->spares[server->spare_count++] = inbox;
 }
 
-/* NULL if memory ran out, or the server's requests together would pass their limit. */
+/* Grows by what has come, so a small request that waits for its reply holds little. NULL if memory
+ * ran out, or the server's requests together would pass their limit. */
 static char *inbox_room(kvr_http_call *call, size_t least, size_t *size) {
     kvr_http_server *server = call->server;
     if (!call->inbox && !borrow_inbox(call)) {
         return NULL;
     }
     size_t before = call->inbox->bytes.capacity;
-    char *room =
-        kvr_inbox_room(call->inbox, before == 0 ? KVR_MAX(least, FIRST_READ_BYTES) : least, size);
+    bool is_full = before - call->inbox->bytes.size <= least;
+    least = is_full ? KVR_MAX(least, kvr_channel_unread(&call->channel) + 1) : least;
+    char *room = kvr_inbox_room(call->inbox, least, size);
     size_t growth = call->inbox->bytes.capacity - before;
     server->buffered_bytes += growth;
     return growth > 0 && server->buffered_bytes > server->options.max_buffered_bytes ? NULL : room;

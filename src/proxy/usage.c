@@ -78,8 +78,9 @@ static void read_id(kvr_usage_scan *usage, const char *at, const char *end) {
         if (id < end && *id++ == '"') {
             size_t room = KVR_MIN((size_t)(end - id), (size_t)KVR_MAX_RESPONSE_ID_BYTES + 1);
             const char *quote = memchr(id, '"', room);
-            usage->id_digest =
-                quote ? kvr_response_id_digest((kvr_text){id, (size_t)(quote - id)}) : 0;
+            kvr_text text = {id, quote ? (size_t)(quote - id) : 0};
+            bool is_id = text.size > 0 && !memchr(id, '\n', text.size);
+            usage->id_digest = is_id ? kvr_response_id_digest(text) : 0;
         }
     }
 }
