@@ -162,10 +162,10 @@ static int open_listener(kvr_address *address, kvr_error *error) {
     }
     /* Clients of "localhost" all try 127.0.0.1, but not all try ::1. */
     const struct addrinfo *place = places;
-    while (place && place->ai_family != AF_INET) {
+    while (place->ai_family != AF_INET && place->ai_next) {
         place = place->ai_next;
     }
-    int fd = listen_at(place ? place : places, &address->port);
+    int fd = listen_at(place->ai_family == AF_INET ? place : places, &address->port);
     if (fd < 0) {
         kvr_error_set(error, "cannot listen on %s:%s: %s", address->host, port, strerror(errno));
     }

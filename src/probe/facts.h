@@ -46,10 +46,10 @@ uint32_t kvr_facts_header_rank(const kvr_facts *facts, uint32_t dp_rank);
 
 /* Each adds what one reply says: /v1/models, vLLM's /kv_event_sources, SGLang's /server_info.
  * A failure can leave part of it added. `host` is the engine's. */
-kvr_status kvr_facts_read_models(kvr_facts *facts, kvr_text json, kvr_error *error);
-kvr_status kvr_facts_read_sources(kvr_facts *facts, kvr_text json, const char *host,
+kvr_status kvr_facts_read_models(kvr_facts *facts, kvr_text text, kvr_error *error);
+kvr_status kvr_facts_read_sources(kvr_facts *facts, kvr_text text, const char *host,
                                   kvr_error *error);
-kvr_status kvr_facts_read_server_info(kvr_facts *facts, kvr_text json, const char *host,
+kvr_status kvr_facts_read_server_info(kvr_facts *facts, kvr_text text, const char *host,
                                       kvr_error *error);
 
 /* Finds the rank, or adds it with no endpoint. NULL past the limit, or if memory ran out. */

@@ -77,7 +77,7 @@ static kvr_status read_key(kvr_probe *probe, kvr_error *error) {
     kvr_buf file = {0};
     kvr_status status = kvr_buf_read_file(&file, probe->options.key_file, MAX_KEY_BYTES, error);
     const char *key = kvr_buf_string(&file);
-    key += kvr_text_starts(kvr_text_of(key), "\xef\xbb\xbf") ? 3 : 0;
+    key += strncmp(key, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     key += strspn(key, " \t\r\n");
     size_t size = strcspn(key, " \t\r\n");
     if (status == KVR_OK && (size == 0 || key[size + strspn(key + size, " \t\r\n")])) {

@@ -96,14 +96,3 @@ void kvr_proxy_write_totals(const kvr_proxy *proxy, kvr_prom *prom) {
                         (double)kvr_recorder_dropped(proxy->recorder));
     }
 }
-
-void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom) {
-    for (size_t i = 0; i < KVR_COUNT(worker_families); i++) {
-        const kvr_instance_family *family = &worker_families[i];
-        kvr_prom_family(prom, family->name, family->type, family->help);
-        for (size_t at = 0; at < kvr_fleet_count(proxy->options.fleet); at++) {
-            family->write(prom, kvr_fleet_at(proxy->options.fleet, at));
-        }
-    }
-    kvr_proxy_write_totals(proxy, prom);
-}

@@ -219,6 +219,13 @@ static void drop_empty_pieces(kvr_order *order) {
     order->texts.count = kept;
 }
 
+/* Python's reader passes over a byte order mark, so engines take a body that has one. */
+static void enter_body(kvr_json *json, kvr_text body) {
+    size_t skip = kvr_text_starts(body, "\xef\xbb\xbf") ? 3 : 0;
+    kvr_json_start(json, (kvr_text){body.data + skip, body.size - skip});
+    kvr_json_object(json);
+}
+
 kvr_status kvr_order_read(kvr_order *order, kvr_api api, kvr_text body, kvr_error *error) {
     if (!KVR_RESERVE(order->texts, (size_t)4 * FIXED_PIECES)) {
         return kvr_fail(error, KVR_ENOMEM, "out of memory");
@@ -226,8 +233,7 @@ kvr_status kvr_order_read(kvr_order *order, kvr_api api, kvr_text body, kvr_erro
     memset(order->texts.items, 0, FIXED_PIECES * sizeof(kvr_text));
     order->texts.count = FIXED_PIECES;
     reading state = {.order = order};
-    kvr_json_start(&state.json, body);
-    kvr_json_object(&state.json);
+    enter_body(&state.json, body);
     for (kvr_text name; kvr_json_given_member(&state.json, &name);) {
         read_field(&state, api, name);
     }
@@ -264,8 +270,7 @@ void kvr_order_free(kvr_order *order) {
 
 uint64_t kvr_order_digest(kvr_text body, uint64_t seed) {
     kvr_json json;
-    kvr_json_start(&json, body);
-    kvr_json_object(&json);
+    enter_body(&json, body);
     uint64_t digest = seed;
     for (kvr_text name; kvr_json_member(&json, &name);) {
         bool matters =

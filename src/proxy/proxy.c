@@ -16,9 +16,11 @@ static const char MODELS[] = "/v1/models";
 
 /* ---- Routes ---- */
 
-static void respond_json(kvr_http_call *call, kvr_text body) {
-    kvr_http_respond(
-        call, &(kvr_http_reply){.status = 200, .content_type = "application/json", .body = body});
+static void respond_json(kvr_http_call *call, const char *headers, kvr_text body) {
+    kvr_http_respond(call, &(kvr_http_reply){.status = 200,
+                                             .content_type = "application/json",
+                                             .headers = kvr_text_of(headers),
+                                             .body = body});
 }
 
 static bool write_one_model(kvr_proxy *proxy, kvr_text escaped, kvr_buf *out) {
@@ -31,7 +33,16 @@ static bool write_one_model(kvr_proxy *proxy, kvr_text escaped, kvr_buf *out) {
     return found;
 }
 
-static void list_models(kvr_proxy *proxy, kvr_http_call *call, kvr_text path) {
+/* A browser sends a key to another origin only once a preflight has allowed it, and an engine has
+ * answered that. So the engines' own choice of origins holds here too. */
+static const char *cross_origin_headers(const kvr_http_request *request) {
+    bool was_cleared = kvr_http_header(request->headers, "origin").data &&
+                       kvr_http_header(request->headers, "authorization").data;
+    return was_cleared ? "Access-Control-Allow-Origin: *\r\nCache-Control: no-store\r\n" : NULL;
+}
+
+static void list_models(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_request *request) {
+    kvr_text path = request->path;
     kvr_buf body = {0};
     bool found = true;
     body.failed = !kvr_catalog_update(&proxy->catalog);
@@ -47,7 +58,7 @@ static void list_models(kvr_proxy *proxy, kvr_http_call *call, kvr_text path) {
         kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_MODEL, (kvr_text){0},
                          "no worker serves that model; GET /v1/models lists them");
     } else {
-        respond_json(call, kvr_buf_text(&body));
+        respond_json(call, cross_origin_headers(request), kvr_buf_text(&body));
     }
     kvr_buf_free(&body);
 }
@@ -67,16 +78,20 @@ static void answer_here(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_re
     } else if (strcmp(request->method, "GET") != 0 && strcmp(request->method, "HEAD") != 0) {
         refuse_method(proxy, call, "Allow: GET, HEAD\r\n");
     } else if (is_health) {
-        respond_json(call, kvr_text_of("{\"status\":\"ok\"}"));
+        respond_json(call, NULL, kvr_text_of("{\"status\":\"ok\"}"));
     } else {
-        list_models(proxy, call, request->path);
+        list_models(proxy, call, request);
     }
 }
 
 static void on_request(void *context, kvr_http_call *call, const kvr_http_request *request) {
+    static const kvr_path preflight = {MODELS, KVR_API_BY_LOAD, NULL};
     kvr_proxy *proxy = context;
     kvr_text response_id = {0};
-    const kvr_path *path = kvr_path_find(request->path, &response_id);
+    const kvr_path *path =
+        kvr_text_is(request->path, MODELS) && strcmp(request->method, "OPTIONS") == 0
+            ? &preflight
+            : kvr_path_find(request->path, &response_id);
     if (!path) {
         answer_here(proxy, call, request);
     } else if (!kvr_path_allows(path, request->method)) {

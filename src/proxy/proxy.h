@@ -44,9 +44,6 @@ kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy);
 extern const kvr_instance_families kvr_proxy_families;
 void kvr_proxy_write_totals(const kvr_proxy *proxy, kvr_prom *prom);
 
-/* Appends both. */
-void kvr_proxy_write_metrics(const kvr_proxy *proxy, kvr_prom *prom);
-
 /* NULL, or static text that says how the instance's hits fall short of the predictions. */
 const char *kvr_proxy_warning(const kvr_instance *instance);
 

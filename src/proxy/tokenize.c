@@ -260,13 +260,15 @@ void kvr_tokenize(kvr_exchange *exchange) {
     kvr_blindness blindness = order->has_media       ? KVR_BLIND_MEDIA
                               : order->has_extra_key ? KVR_BLIND_EXTRA_KEY
                                                      : exchange->blindness;
+    bool lacks_tokens = order->tokens.count == 0 && order->texts.count > 0;
+    if (blindness == KVR_SIGHTED && lacks_tokens) {
+        blindness = reason_not_to_ask(exchange, offer);
+    }
     if (blindness != KVR_SIGHTED) {
         place_blind(exchange, blindness);
-    } else if (order->tokens.count > 0 || order->texts.count == 0) {
-        kvr_place(exchange);
-    } else if ((blindness = reason_not_to_ask(exchange, offer)) != KVR_SIGHTED) {
-        place_blind(exchange, blindness);
-    } else {
+    } else if (lacks_tokens) {
         get_tokens(exchange, offer);
+    } else {
+        kvr_place(exchange);
     }
 }

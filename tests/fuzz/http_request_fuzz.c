@@ -7,29 +7,26 @@
 
 enum { MAX_BODY_BYTES = 2048 };
 
-static void put_headers(kvr_buf *out, kvr_http_headers headers) {
+static void put_request(kvr_buf *out, kvr_http_headers headers) {
+    kvr_buf_puts(out, "POST / HTTP/1.1\r\n");
     kvr_http_forward_headers(out, headers, (const char *const[]){NULL});
+    kvr_buf_puts(out, "\r\n");
 }
 
 static void check_passed_on(const kvr_http_request *request) {
     static kvr_http_head head;
     kvr_buf sent = {0};
-    kvr_buf lines = {0};
-    kvr_buf_puts(&sent, "POST / HTTP/1.1\r\n");
-    size_t start = sent.size;
-    put_headers(&sent, request->headers);
-    kvr_text first_lines = {NULL, sent.size - start};
-    kvr_buf_puts(&sent, "\r\n");
-    first_lines.data = sent.data + start;
+    kvr_buf again = {0};
+    put_request(&sent, request->headers);
     if (sent.size < KVR_HTTP_MAX_HEAD_BYTES) {
         REQUIRE(kvr_http_read_head(&head, true, kvr_buf_text(&sent), 0) == KVR_READ_DONE);
         REQUIRE(head.size == sent.size);
         REQUIRE(head.body.framing == KVR_FRAMED_BY_LENGTH && head.body.left == 0);
-        put_headers(&lines, kvr_http_head_headers(&head));
-        REQUIRE(kvr_text_equal(first_lines, kvr_buf_text(&lines)));
+        put_request(&again, kvr_http_head_headers(&head));
+        REQUIRE(kvr_text_equal(kvr_buf_text(&sent), kvr_buf_text(&again)));
     }
     kvr_buf_free(&sent);
-    kvr_buf_free(&lines);
+    kvr_buf_free(&again);
 }
 
 static void record(kvr_buf *out, const kvr_http_request *request) {
@@ -39,7 +36,7 @@ static void record(kvr_buf *out, const kvr_http_request *request) {
     }
     kvr_buf_printf(out, "%s %.*s %.*s %zu\n", request->method, KVR_TEXT_ARG(request->path),
                    KVR_TEXT_ARG(request->query), request->body.size);
-    put_headers(out, request->headers);
+    put_request(out, request->headers);
     kvr_buf_add(out, request->body.data, request->body.size);
     check_passed_on(request);
 }

@@ -1,5 +1,6 @@
 local Puppet = require("tests.proxy.puppet")
 local Rig = require("tests.proxy.rig")
+local process = require("tests.support.process")
 
 local CHAT, HEAD, HOLD, chunk = Rig.CHAT, Puppet.STREAM_HEAD, Puppet.HOLD, Puppet.chunk
 local EVENT = 'data: {"choices":[]}\n\n'
@@ -12,16 +13,10 @@ describe("the proxy's handling of failures", function()
 
   --- Serves the rig's engines under a policy that prefers them in order.
   local function serve_in_order()
-    local order = {}
     for i, engine in ipairs(rig.engines) do
-      order[i] = ("[%q] = %d"):format(engine.url, -i)
+      engine.spec = ",labels.place=" .. i
     end
-    local score = "local order = { %s } return { score = function(w) return order[w.labels.url] end }"
-    local flags = { score = score:format(table.concat(order, ", ")) }
-    for _, engine in ipairs(rig.engines) do
-      engine.spec = ",labels.url=" .. engine.url
-    end
-    rig:serve(flags)
+    rig:serve({ score = "return { score = function(w) return -(w.labels.place or 0) end }" })
   end
 
   local function pair(first_steps)
@@ -157,7 +152,7 @@ describe("the proxy's handling of failures", function()
     for i = 1, 12 do
       clients[i] = rig:open(Rig.chat(Rig.words(i, 40), { stream = i % 2 == 0 }))
     end
-    rig:await_booked(#clients)
+    process.wait_for(function() return first:stats().running + second:stats().running == 12 end)
     assert.is_true(first:stats().running > 0)
     first:kill()
     second:set({ paused = false })

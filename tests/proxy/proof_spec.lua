@@ -24,7 +24,8 @@ describe("what the proxy shows of its work", function()
     local reply = rig:post(Rig.chat(words("a", 100)))
 
     local headers = reply.headers
-    assert.same({ home.url, "96" }, { headers["x-kvroute-worker"], headers["x-kvroute-cached-tokens"] })
+    assert.equal(home.url, headers["x-kvroute-worker"])
+    assert.equal("96", headers["x-kvroute-cached-tokens"])
     local decision = rig.router:call("GET", "/decisions/" .. headers["x-request-id"])
     assert.same({ CHAT, home.url, 200 }, { decision.via, decision.worker, decision.status })
     assert.same({ 96, 3 }, { decision.delivered_tokens, #decision.candidates })
@@ -39,7 +40,8 @@ describe("what the proxy shows of its work", function()
     rig:serve()
     local reply = rig:post(Rig.chat("Hi"), CHAT, { ["x-request-id"] = "mine" })
 
-    assert.same({ "mine", engine.url }, { reply.headers["x-request-id"], reply.headers["x-kvroute-worker"] })
+    assert.equal("mine", reply.headers["x-request-id"])
+    assert.equal(engine.url, reply.headers["x-kvroute-worker"])
     assert.equal(engine.url, rig:decision(reply).worker)
   end)
 
@@ -73,8 +75,8 @@ describe("what the proxy shows of its work", function()
   end)
 
   it("warns of lasting over-prediction, until it ends", function()
-    local function reporting(cached_tokens)
-      local usage = { prompt_tokens = 100, prompt_tokens_details = { cached_tokens = cached_tokens } }
+    local function reporting(hit)
+      local usage = { prompt_tokens = 100, prompt_tokens_details = { cached_tokens = hit } }
       return { [CHAT] = { Puppet.reply({ usage = usage }) } }
     end
     local engine = rig:puppet(reporting(0))
@@ -108,7 +110,8 @@ describe("what the proxy shows of its work", function()
     end
     assert.is_nil(text:find("secret"))
     assert.equal(3, #lines)
-    assert.same({ first.json.usage.prompt_tokens, 7 }, { lines[1].input_length, lines[1].output_length })
+    assert.equal(first.json.usage.prompt_tokens, lines[1].input_length)
+    assert.equal(7, lines[1].output_length)
     assert.equal(lines[1].hash_ids[4], lines[2].hash_ids[4])
     assert.not_equal(lines[1].hash_ids[1], lines[3].hash_ids[1])
 
@@ -133,7 +136,7 @@ describe("what the proxy shows of its work", function()
     local headers = { authorization = "Bearer hushkey" }
     local reply = rig:post(Rig.chat(words("hush", 100), fields), CHAT, headers)
     rig:post('{"messages":[{"content":hush}],"cache_salt":"hushsalt"}')
-    rig:post({ hush = { input = "hush" }, input = "hush", cache_salt = "hushsalt" }, "/v1/responses")
+    rig:post({ input = "hush", cache_salt = "hushsalt" }, "/v1/responses")
     rig:post("hush", "/hush?hush")
     first:kill()
     rig:post(Rig.chat(words("hush", 50), fields), CHAT .. "?key=hush", headers)

@@ -45,7 +45,8 @@ describe("the proxy's relaying", function()
 
   it("takes a chunked body after 100 Continue", function()
     local engine = behind({ Puppet.reply({}) })
-    local client = rig:open(nil, CHAT, { expect = "100-continue", ["transfer-encoding"] = "chunked" })
+    local headers = { expect = "100-continue", ["transfer-encoding"] = "chunked" }
+    local client = rig:open(nil, CHAT, headers)
     assert.equal(100, client:read_head().status)
     client.socket:send(chunk('{"model"') .. chunk(':"m"}') .. Puppet.STREAM_END)
 
@@ -54,7 +55,9 @@ describe("the proxy's relaying", function()
   end)
 
   it("holds nothing of a stream back, even in the middle of an event or a chunk", function()
-    local engine = behind({ HEAD, "9\r\nda", HOLD, "ta: {}\n\r\n", HOLD, chunk("\n"), HOLD, "0\r\n\r\n" })
+    local engine = behind({
+      HEAD, "9\r\nda", HOLD, "ta: {}\n\r\n", HOLD, chunk("\n"), HOLD, Puppet.STREAM_END,
+    })
     local client = rig:open(Rig.chat("Hi"))
 
     assert.equal("text/event-stream", client:read_head().headers["content-type"])
@@ -116,10 +119,10 @@ describe("the proxy's relaying", function()
       engine:set({ tokenize_ms = 60000 })
     end
     local client = rig:open(Rig.chat("Hi"))
-    process.wait_for(function() return rig.router:metric("kvroute_proxy_active_requests") == 1 end)
+    rig:await_active(1)
     client:close()
 
-    process.wait_for(function() return rig.router:metric("kvroute_proxy_active_requests") == 0 end)
+    rig:await_active(0)
     assert.equal(0, engines[1]:stats().requests + engines[2]:stats().requests)
   end)
 

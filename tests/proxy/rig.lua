@@ -155,10 +155,10 @@ function Rig:load()
   return total
 end
 
-function Rig:await_booked(count)
+function Rig:await_active(count)
   process.wait_for(function()
-    return self:load().active_requests == count
-  end, count .. " booked requests")
+    return self.router:metric("kvroute_proxy_active_requests") == count
+  end, count .. " requests in the proxy")
 end
 
 --- Ends everything, and fails if any request's load was left behind.
@@ -170,11 +170,10 @@ function Rig:stop()
   end
   local ok, failure = pcall(function()
     if router and not router.process:poll() then
-      process.wait_for(function()
-        local load = self:load()
-        return load.active_requests + load.active_tokens + load.pending_prefill_tokens == 0
-          and router:metric("kvroute_proxy_active_requests") == 0
-      end, "the load to be released")
+      self:await_active(0)
+      for name, value in pairs(self:load()) do
+        assert(value == 0, name .. " was not released")
+      end
     end
   end)
   self.router = nil

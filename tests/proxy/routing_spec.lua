@@ -4,11 +4,12 @@ local http = require("tests.support.http")
 local process = require("tests.support.process")
 
 local CHAT, words = Rig.CHAT, Rig.words
+local OK = { Puppet.reply({}) }
 
 local BODIES = {
   [CHAT] = function(text) return Rig.chat(text) end,
   ["/v1/completions"] = function(text) return { model = "m", prompt = text, max_tokens = 2 } end,
-  ["/v1/responses"] = function(text) return { model = "m", input = text, max_output_tokens = 2 } end,
+  ["/v1/responses"] = function(text) return { input = text, max_output_tokens = 2 } end,
   ["/v1/messages"] = function(text)
     return { model = "m", messages = { { role = "user", content = text } }, max_tokens = 2 }
   end,
@@ -106,11 +107,8 @@ describe("the proxy's routing", function()
   end)
 
   it("sends other inference paths by load", function()
-    local _, idle = rig:fleet(2, { paused = true })
-    warm(idle, { input = "x" }, "/v1/embeddings")
-    rig:open(Rig.chat(words("a", 100)))
-    rig:await_booked(1)
-    process.wait_for(function() return rig.engines[1]:stats().running + idle:stats().running == 1 end)
+    rig:fleet(2, { paused = true })
+    burst(1, function() return Rig.chat(words("a", 100)) end)
 
     for _ = 1, 4 do
       local reply, chosen = rig:post({ model = "m", input = words("a", 100) }, "/v1/embeddings")
@@ -118,14 +116,24 @@ describe("the proxy's routing", function()
     end
   end)
 
+  it("reads a body that starts with a byte order mark", function()
+    rig:puppet({ [CHAT] = OK })
+    rig:puppet({ [CHAT] = OK, ["/v1/models"] = Puppet.models("vllm", "other") })
+    rig:serve()
+    local body = "\239\187\191" .. http.encode(Rig.chat("Hi", { model = "other" }))
+    rig:post(body)
+    assert.equal(body, rig.engines[2]:await(CHAT).body)
+  end)
+
   it("finds the model of an upload", function()
     local path = "/v1/audio/transcriptions"
     rig:puppet()
-    local ears = rig:puppet({ ["/v1/models"] = Puppet.models("vllm", "ears"), [path] = { Puppet.reply({}) } })
+    local ears = rig:puppet({ ["/v1/models"] = Puppet.models("vllm", "ears"), [path] = OK })
     rig:serve()
     local form = '--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nears\r\n--b--\r\n'
 
-    assert.equal(200, rig:post(form, path, { ["content-type"] = "multipart/form-data; boundary=b" }).status)
+    local reply = rig:post(form, path, { ["content-type"] = "multipart/form-data; boundary=b" })
+    assert.equal(200, reply.status)
     assert.equal(form, ears:await(path).body)
   end)
 
@@ -135,7 +143,7 @@ describe("the proxy's routing", function()
     end
 
     for _, stream in ipairs({ false, true }) do
-      it("keeps a previous_response_id with its worker, with stream = " .. tostring(stream), function()
+      it("keeps a previous_response_id with its worker, stream = " .. tostring(stream), function()
         rig:fleet(3)
         for i = 1, 4 do
           local first, home = rig:post({ input = words(i, 5), stream = stream }, "/v1/responses")
@@ -148,7 +156,8 @@ describe("the proxy's routing", function()
 
     it("searches for one that it did not relay", function()
       for _, home in ipairs({ rig:fleet(3) }) do
-        local reply, chosen = follow(home:request("POST", "/v1/responses", { input = "Hi" }).json.id)
+        local first = home:request("POST", "/v1/responses", { input = "Hi" })
+        local reply, chosen = follow(first.json.id)
         assert.same({ 200, home.url }, { reply.status, chosen.url })
       end
       assert.equal(404, follow("resp_none").status)
@@ -163,12 +172,12 @@ describe("the proxy's routing", function()
     end)
 
     it("fetches and cancels one where it is", function()
-      local stored = { Puppet.reply({ id = "resp_1" }) }
+      local path, stored = "/v1/responses/resp_1", { Puppet.reply({ id = "resp_1" }) }
       rig:puppet()
-      local home = rig:puppet({ ["/v1/responses/resp_1"] = stored, ["/v1/responses/resp_1/cancel"] = stored })
+      local home = rig:puppet({ [path] = stored, [path .. "/cancel"] = stored })
       rig:serve()
-      assert.equal(home, rig:engine_of(rig.router:proxy("GET", "/v1/responses/resp_1")))
-      assert.equal(home, select(2, rig:post("", "/v1/responses/resp_1/cancel")))
+      assert.equal(home, rig:engine_of(rig.router:proxy("GET", path)))
+      assert.equal(home, select(2, rig:post("", path .. "/cancel")))
     end)
   end)
 
@@ -229,7 +238,7 @@ describe("the proxy's routing", function()
         engine:set({ tokenize_ms = 60000 })
       end
       rig:open(Rig.chat("Hi"))
-      process.wait_for(function() return rig.router:metric("kvroute_proxy_active_requests") == 1 end)
+      rig:await_active(1)
       assert.equal(200, rig:post({ prompt = { 1, 2, 3 } }, "/v1/completions").status)
 
       for _, engine in ipairs(rig.engines) do
@@ -256,7 +265,8 @@ describe("the proxy's routing", function()
       for i = 1, 8 do
         rig:post(Rig.chat(words(i, 5)))
       end
-      assert.same({ 7, 1 }, { tokenizations(), rig.router:metric("kvroute_proxy_blind_requests_total") })
+      assert.equal(7, tokenizations())
+      assert.equal(1, rig.router:metric("kvroute_proxy_blind_requests_total"))
     end)
   end)
 
@@ -288,7 +298,7 @@ describe("the proxy's routing", function()
   end
 
   it("keeps its guesses within their memory", function()
-    rig:puppet({ [CHAT] = { Puppet.reply({}) } })
+    rig:puppet({ [CHAT] = OK })
     rig:serve({ config = "{ guess_mb = 1 }" })
     local client, turns = rig:connect(), {}
     for i = 1, 60 do
@@ -342,24 +352,30 @@ describe("the proxy's routing", function()
     it("books at the pick, eases at the first output, and releases at the end", function()
       local HOLD, event = Puppet.HOLD, Puppet.chunk("data: {}\n\n")
       local path = "/v1/completions"
-      local engine = rig:puppet({ [path] = { Puppet.STREAM_HEAD, HOLD, event, HOLD, Puppet.STREAM_END } })
+      local steps = { Puppet.STREAM_HEAD, HOLD, event, HOLD, Puppet.STREAM_END }
+      local engine = rig:puppet({ [path] = steps })
+      local function load()
+        local total = rig:load()
+        return { total.active_requests, total.active_tokens, total.pending_prefill_tokens }
+      end
       rig:serve()
       local client = rig:open({ prompt = { 1, 2, 3, 4, 5 }, stream = true }, path)
       engine:await(path)
-      assert.same({ active_requests = 1, active_tokens = 5, pending_prefill_tokens = 5 }, rig:load())
+      assert.same({ 1, 5, 5 }, load())
 
       engine:release()
       local head = client:read_head()
-      assert.same({ active_requests = 1, active_tokens = 5, pending_prefill_tokens = 0 }, rig:load())
+      assert.same({ 1, 5, 0 }, load())
 
       engine:release()
       client:read_body(head)
-      assert.same({ active_requests = 0, active_tokens = 0, pending_prefill_tokens = 0 }, rig:load())
+      assert.same({ 0, 0, 0 }, load())
     end)
 
     it("spreads a burst of unrelated prompts evenly", function()
       rig:fleet(4, { paused = true })
-      assert.same({ 8, 8, 8, 8 }, burst(32, function(i) return Rig.chat({ words(i, 200), "Hi" }) end))
+      local running = burst(32, function(i) return Rig.chat({ words(i, 200), "Hi" }) end)
+      assert.same({ 8, 8, 8, 8 }, running)
     end)
 
     for name, settings in pairs({ tokens = {}, text = { events = false } }) do
@@ -367,7 +383,8 @@ describe("the proxy's routing", function()
         settings.paused = true
         rig:fleet(4, settings, { "--tokenize-timeout", "20" })
         local shared = words("shared", 4000)
-        assert.same({ 0, 0, 0, 6 }, burst(6, function(i) return Rig.chat({ shared, words(i, 20) }) end))
+        local running = burst(6, function(i) return Rig.chat({ shared, words(i, 20) }) end)
+        assert.same({ 0, 0, 0, 6 }, running)
       end)
     end
 

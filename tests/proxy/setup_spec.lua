@@ -159,7 +159,8 @@ describe("setting a worker up by its URL", function()
 
   it("refuses https://, and says what to do instead", function()
     local status, _, log = process.run({
-      process.binary("kvroute"), "serve", "--listen", "127.0.0.1:0", "--worker", "https://127.0.0.1:1",
+      process.binary("kvroute"), "serve", "--listen", "127.0.0.1:0",
+      "--worker", "https://127.0.0.1:1",
     })
     assert.not_equal(0, status)
     assert.matches("https:// is not supported.*TLS tunnel", log)
@@ -179,6 +180,20 @@ describe("setting a worker up by its URL", function()
     assert.equal(400, rig:post({ messages = {} }).status)
   end)
 
+  it("lists them to a web page only after a preflight, which an engine answers", function()
+    local engine = rig:puppet()
+    rig:serve()
+    local page = { origin = "http://127.0.0.1:1" }
+    local function allowed()
+      return rig.router:proxy("GET", "/v1/models", nil, page).headers["access-control-allow-origin"]
+    end
+
+    assert.is_nil(allowed())
+    assert.equal(engine, rig:engine_of(rig.router:proxy("OPTIONS", "/v1/models", nil, page)))
+    page.authorization = "Bearer k"
+    assert.equal("*", allowed())
+  end)
+
   it("serves an adapter as soon as an engine has loaded it", function()
     local _, holder = rig:fleet(2)
     holder:set({ adapters = { "fresh" } })
@@ -186,7 +201,8 @@ describe("setting a worker up by its URL", function()
   end)
 
   it("reaches an engine behind a path", function()
-    local engine = rig:puppet({ ["/a/v1/models"] = Puppet.models("vllm", "m"), ["/a" .. CHAT] = OK })
+    local models = Puppet.models("vllm", "m")
+    local engine = rig:puppet({ ["/a/v1/models"] = models, ["/a" .. CHAT] = OK })
     engine.url = engine.url .. "/a"
     rig:serve()
     assert.equal(200, rig:post(Rig.chat("Hi")).status)
@@ -254,7 +270,8 @@ describe("setting a worker up by its URL", function()
       rig:serve()
 
       assert.equal(http.null, rig:decision((rig:post(Rig.chat("Hi", { model = "any" })))).lora_name)
-      for _, fields in ipairs({ { model = "m:sql" }, { model = "any:sql" }, { lora_path = "sql" } }) do
+      local spellings = { { model = "m:sql" }, { model = "any:sql" }, { lora_path = "sql" } }
+      for _, fields in ipairs(spellings) do
         local reply, engine = rig:post(Rig.chat("Hi", fields))
         assert.same({ holder.url, "sql" }, { engine.url, rig:decision(reply).lora_name })
       end
