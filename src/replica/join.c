@@ -11,7 +11,7 @@
 #include "source/source.h"
 
 static const double ANSWER_S = 3;     /* for the registrations */
-static const double CONNECT_S = 1;    /* for the sources */
+static const double CONNECT_S = 2;    /* for the sources */
 static const double SILENCE_S = 10;   /* within the snapshot */
 static const double TRANSFER_S = 120; /* for all of it */
 static const double POLL_S = 0.02;
@@ -153,13 +153,14 @@ static bool is_connected(const kvr_instance *instance) {
     return instance->members.count > 0;
 }
 
+/* An empty fleet may be waiting for DNS. */
 static bool all_connected(const kvr_fleet *fleet) {
     for (size_t i = 0; i < kvr_fleet_count(fleet); i++) {
         if (!is_connected(kvr_fleet_at(fleet, i))) {
             return false;
         }
     }
-    return true;
+    return kvr_fleet_count(fleet) > 0;
 }
 
 /* An engine hears of a subscription a moment after the connection, hence one more pause. */

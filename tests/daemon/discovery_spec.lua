@@ -161,6 +161,15 @@ describe("discovery by DNS", function()
     assert.equal(replicas.PROMPT_TOKENS, replicas.hit(discover("--state", path), 1))
   end)
 
+  it("lets a joining replica find its workers before it takes the caches", function()
+    first = replicas.engine({ replay = false })
+    local peer = replicas.ready_router({ "--worker", first.url })
+    warm(peer)
+    resolver:serve({ [NAME] = { a = { "127.0.0.1" }, delay_s = 0.1 } })
+
+    assert.equal(replicas.PROMPT_TOKENS, replicas.hit(discover("--peer", peer.url), 1))
+  end)
+
   it("follows the configuration's names on a reload", function()
     resolver:serve({ [NAME] = { a = { "127.0.0.1" } }, ["b.test"] = { a = { "127.0.0.2" } } })
     local path = process.temp_dir() .. "/kvroute.lua"

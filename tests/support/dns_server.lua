@@ -51,6 +51,7 @@ local function answer(query, max_bytes)
   if entry.silent then
     return nil
   end
+  socket.sleep(entry.delay_s or 0)
   local records, owner = {}, pointer(QUESTION_NAME)
   if entry.alias then
     records[1] = record(owner, CNAME, "\2to\0") -- four bytes, as an address has
