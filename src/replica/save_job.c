@@ -18,7 +18,6 @@ struct kvr_save_job {
     int fd;
     struct event *writable;
     kvr_errand *errand;
-    double longest_step_s;
     kvr_save_fn done;
     void *context;
 };
@@ -83,8 +82,7 @@ static void on_written(void *context, const void *data) {
     const disk_work *work = data;
     const char *failure = work ? work->error.message : "its thread gave no answer";
     job_free(context);
-    job.done(job.context, &(kvr_save_outcome){work && work->status == KVR_OK ? NULL : failure,
-                                              job.longest_step_s});
+    job.done(job.context, work && work->status == KVR_OK ? NULL : failure);
 }
 
 /* Returns true if the thread should get more. */
@@ -99,7 +97,6 @@ static bool send_piece(kvr_save_job *job) {
 static void on_writable(evutil_socket_t fd, short what, void *context) {
     (void)what;
     kvr_save_job *job = context;
-    double start_s = kvr_now_s();
     if (!job->unsent) {
         job->result = kvr_capture_step(job->capture, &job->piece);
     }
@@ -107,14 +104,11 @@ static void on_writable(evutil_socket_t fd, short what, void *context) {
         event_del(job->writable);
         shutdown(fd, SHUT_WR);
     }
-    double step_s = kvr_now_s() - start_s;
-    job->longest_step_s = KVR_MAX(job->longest_step_s, step_s);
 }
 
 kvr_save_job *kvr_save_job_start(const kvr_host *host, const kvr_state_file *file, kvr_save_fn done,
                                  void *context) {
     int ends[2];
-    double start_s = kvr_now_s();
     kvr_save_job *job = malloc(sizeof *job);
     if (!job || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
         free(job);
@@ -133,7 +127,6 @@ kvr_save_job *kvr_save_job_start(const kvr_host *host, const kvr_state_file *fil
         job_free(job);
         return NULL;
     }
-    job->longest_step_s = kvr_now_s() - start_s;
     return job;
 }
 

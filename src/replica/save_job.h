@@ -8,13 +8,8 @@
 
 typedef struct kvr_save_job kvr_save_job;
 
-typedef struct {
-    const char *failure; /* NULL if the new file is on disk */
-    double longest_step_s;
-} kvr_save_outcome;
-
-/* The job has been freed. */
-typedef void (*kvr_save_fn)(void *context, const kvr_save_outcome *outcome);
+/* `failure` is NULL if the new file is on disk. The job has been freed. */
+typedef void (*kvr_save_fn)(void *context, const char *failure);
 
 /* NULL if memory, descriptors or threads ran out. */
 kvr_save_job *kvr_save_job_start(const kvr_host *host, const kvr_state_file *file, kvr_save_fn done,

@@ -29,24 +29,22 @@ struct kvr_saver {
     uint64_t set_aside;
     double began_s;
     double saved_s; /* when the last good save began */
-    double pause_s;
     double duration_s;
 };
 
-static void on_save_ended(void *context, const kvr_save_outcome *outcome) {
+static void on_save_ended(void *context, const char *failure) {
     kvr_saver *saver = context;
     double now_s = kvr_now_s();
     saver->job = NULL;
-    if (outcome->failure) {
+    if (failure) {
         saver->failures++;
         kvr_log_limited(&saver->limiter, now_s, KVR_LOG_ERROR,
                         "the state was not saved, so a restart would find an older one: %s",
-                        outcome->failure);
+                        failure);
     } else {
         saver->saves++;
         saver->saved_s = saver->began_s;
         saver->duration_s = now_s - saver->began_s;
-        saver->pause_s = outcome->longest_step_s;
     }
 }
 
@@ -55,8 +53,7 @@ static void begin_save(kvr_saver *saver) {
     saver->due_s = saver->began_s + saver->interval_s;
     saver->job = kvr_save_job_start(saver->host, &saver->file, on_save_ended, saver);
     if (!saver->job) {
-        on_save_ended(saver,
-                      &(kvr_save_outcome){.failure = "out of memory, descriptors or threads"});
+        on_save_ended(saver, "out of memory, descriptors or threads");
     }
 }
 
@@ -135,7 +132,6 @@ kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval
         return NULL;
     }
     *saver = (kvr_saver){.host = host, .timer = timer, .saved_s = NAN, .duration_s = NAN};
-    saver->pause_s = NAN;
     saver->interval_s = interval_s > 0 ? interval_s : DEFAULT_INTERVAL_S;
     if (kvr_state_file_open(&saver->file, path, error) != KVR_OK || load(saver, error) != KVR_OK) {
         kvr_saver_free(saver);
@@ -178,6 +174,4 @@ void kvr_saver_write_metrics(const kvr_saver *saver, kvr_prom *prom) {
                     kvr_now_s() - saver->saved_s);
     kvr_prom_single(prom, "kvroute_snapshot_duration_seconds", KVR_GAUGE,
                     "How long the last save took, in the background.", saver->duration_s);
-    kvr_prom_single(prom, "kvroute_snapshot_pause_seconds", KVR_GAUGE,
-                    "The longest that the last save kept a query waiting.", saver->pause_s);
 }
