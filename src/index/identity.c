@@ -116,6 +116,13 @@ static uint64_t member_key(const kvr_space *space, uint64_t seed) {
     return kvr_hash_pair(space->root, seed);
 }
 
+/* XXH3 mixes its seed weakly into short inputs, so the adapter "v10" and the salt "v17" share a
+ * seed. Their blocks could not be told apart, so the first to store has it alone. */
+static bool is_named(const kvr_identity *identity, kvr_text lora_name, kvr_text cache_salt) {
+    return kvr_text_equal(identity->lora_name, lora_name) &&
+           kvr_text_equal(identity->cache_salt, cache_salt);
+}
+
 static size_t member_size(kvr_text lora_name, kvr_text cache_salt) {
     return sizeof(kvr_identity) + lora_name.size + cache_salt.size;
 }
@@ -145,6 +152,9 @@ kvr_identity *kvr_identity_acquire(kvr_identities *all, kvr_space *space, kvr_te
                                    kvr_text cache_salt) {
     kvr_identity *identity =
         kvr_table_get(&all->members, member_key(space, seed_of(lora_name, cache_salt)));
+    if (identity && !is_named(identity, lora_name, cache_salt)) {
+        return NULL;
+    }
     identity = identity ? identity : add_identity(all, space, lora_name, cache_salt);
     if (identity) {
         identity->uses++;
@@ -166,10 +176,15 @@ void kvr_identity_destroy(kvr_identities *all, kvr_identity *identity) {
 uint32_t kvr_identity_seeds(const kvr_identities *all, const kvr_space *space,
                             const kvr_prompt *prompt, uint64_t key, uint64_t seeds[KVR_MAX_SEEDS]) {
     uint32_t count = 0;
-    seeds[count++] = seed_of(prompt->lora_name, prompt->cache_salt);
+    const kvr_identity *own = kvr_table_get(
+        &all->members, member_key(space, seed_of(prompt->lora_name, prompt->cache_salt)));
+    own = own && is_named(own, prompt->lora_name, prompt->cache_salt) ? own : NULL;
+    if (own) {
+        seeds[count++] = own->seed;
+    }
     for (const kvr_identity *kin = kvr_table_get(&all->families, family_of(all, space, key));
          kin && count < KVR_MAX_SEEDS; kin = kin->older) {
-        if (kin->seed != seeds[0]) {
+        if (kin != own) {
             seeds[count++] = kin->seed;
         }
     }

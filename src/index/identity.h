@@ -53,7 +53,7 @@ kvr_space *kvr_space_acquire(kvr_identities *all, kvr_text model, kvr_text scope
 void kvr_space_release(kvr_identities *all, kvr_space *space);
 
 /* Takes a use of the identity, and makes it the newest of its family.
- * NULL if memory ran out, or if there are too many or its names are too long. */
+ * NULL if memory ran out, there are too many, its names are too long or another has its seed. */
 kvr_identity *kvr_identity_acquire(kvr_identities *all, kvr_space *space, kvr_text lora_name,
                                    kvr_text cache_salt);
 

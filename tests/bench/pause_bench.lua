@@ -12,7 +12,8 @@ local BOUNDS_MS = { 1, 2, 3, 5, 10 }
 
 local policies = process.temp_dir({})
 local router = Daemon.start({ "--policies", policies })
-local stream = assert(io.popen(("'%s' %d"):format(process.binary("tests/messages"), RESIDENT_PROMPTS)))
+local generator = ("'%s' %d"):format(process.binary("tests/messages"), RESIDENT_PROMPTS)
+local stream = assert(io.popen(generator))
 local engines = {}
 
 local function join(id, engine)

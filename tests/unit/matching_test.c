@@ -145,6 +145,21 @@ TEST(a_store_that_contradicts_a_known_place_adds_nothing_after_it) {
     assert_int_equal(hit(&first, KVR_TIER_GPU), 4);
 }
 
+TEST(an_adapter_and_a_salt_with_one_seed_never_share_blocks) {
+    assert_int_equal(kvr_text_hash(kvr_text_of("v10"), 0), kvr_text_hash(kvr_text_of("v17"), 1));
+    kvr_event adapted = stored(&first, 0, 2);
+    kvr_request request = request_for(&second, SCENE_TOKENS);
+    adapted.lora_name = request.prompt.lora_name = kvr_text_of("v10");
+    SEND(worker, adapted, with_salt("v17", stored(&second, 0, 2)));
+    assert_int_equal(salted_hit(&first, "v17", KVR_TIER_GPU), 0);
+    assert_int_equal(credited(router, worker, request, KVR_TIER_GPU), 0);
+    assert_int_equal(totals().index.shed_blocks, 2);
+
+    SEND(worker, removed(&first, 0, 2));
+    SEND(worker, with_salt("v17", stored(&second, 0, 2)));
+    assert_int_equal(salted_hit(&second, "v17", KVR_TIER_GPU), 8);
+}
+
 TEST(too_many_groups_earn_no_credit) {
     for (uint32_t group = 0; group < KVR_MAX_GROUPS; group++) {
         SEND(worker, in_group(group, NULL, 0, stored(&first, 0, 2)));
@@ -188,6 +203,7 @@ int main(void) {
         STAGED(a_mapped_medium_counts_but_places_no_root),
         STAGED(a_parent_of_zero_is_a_root_only_on_the_gpu),
         STAGED(a_store_that_contradicts_a_known_place_adds_nothing_after_it),
+        STAGED(an_adapter_and_a_salt_with_one_seed_never_share_blocks),
         STAGED(too_many_groups_earn_no_credit),
         STAGED(an_edit_of_the_key_regroups_blocks_and_loses_none),
         STAGED(mostly_orphans_make_a_worker_blind_until_it_sees_again),
