@@ -44,7 +44,9 @@ describe("the tutorial", function()
     finally(function() return router and router:stop() end)
     local function shell(commands)
       local script = 'PATH=$KVROUTE_BUILD:$PATH; cd "$0"; ' .. commands
-      return process.spawn({ "sh", "-ec", script, directory }, { env = support.kit_environment() })
+      local env = support.kit_environment()
+      env = commands:find("^busted") and env or { KVROUTE_BUILD = env.KVROUTE_BUILD }
+      return process.spawn({ "sh", "-ec", script, directory }, { env = env })
     end
     local function run(block)
       local child = shell((block.text:gsub("127%.0%.0%.1:8090", address or "")))
