@@ -1,6 +1,10 @@
 -- Finds and loads libkvroute: in $KVROUTE_BUILD, else in this checkout's build/, else in the
 -- installation that holds this file, else wherever the system's loader looks.
 
+if not jit then
+  error("kvroute's modules need LuaJIT; run specs with `busted --lua=luajit`", 0)
+end
+
 local ffi = require("ffi")
 
 local INSTALLED = "libkvroute.so.0"

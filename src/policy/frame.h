@@ -46,8 +46,8 @@ struct kvr_frame {
     kvr_policy_counter *counters;
     int32_t (*find_counter)(kvr_frame *frame, const char *name);
     int32_t (*find_header)(const kvr_frame *frame, const char *name); /* -1 if absent */
-    const char *(*worker_name)(kvr_frame *frame, int32_t index,
-                               bool with_rank); /* until the next */
+    /* The text lasts until the next call. */
+    const char *(*worker_name)(kvr_frame *frame, int32_t index, bool with_rank);
     double (*hash_string)(const char *data, size_t size, double seed);
     double (*hash_number)(double number, double seed);
     double (*hash_prefix)(kvr_frame *frame, double tokens);

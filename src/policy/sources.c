@@ -86,11 +86,11 @@ static kvr_text library_folder(const kvr_asset *asset) {
 
 static kvr_status refuse_library_name(const char *name, kvr_error *error) {
     kvr_error_set(error, "no policy named '%.64s' is built in; there are", name);
-    kvr_text last = {0};
+    kvr_text last = kvr_text_of("");
     for (size_t i = 0; error && i < kvr_asset_count; i++) {
         kvr_text folder = library_folder(&kvr_assets[i]);
         if (folder.size > 0 && !kvr_text_equal(folder, last)) {
-            kvr_error_set(error, "%s%s %.*s", error->message, last.data ? "," : "",
+            kvr_error_set(error, "%s%s %.*s", error->message, last.size > 0 ? "," : "",
                           KVR_TEXT_ARG(folder));
             last = folder;
         }

@@ -85,6 +85,13 @@ describe("the Lua wrappers", function()
     end
   end)
 
+  it("say that they need LuaJIT", function()
+    local _, _, errors = process.run({ "luajit", "-e", "jit = nil require('kvroute.testing')" },
+      { env = { LUA_PATH = package.path } })
+
+    assert.matches("run specs with `busted %-%-lua=luajit`", errors)
+  end)
+
   it("say where they looked for the library", function()
     local status, _, errors = process.run({ "luajit", "-e", "require('kvroute')" },
       { env = { LUA_PATH = package.path, KVROUTE_BUILD = "/nonexistent", LD_PRELOAD = false } })
