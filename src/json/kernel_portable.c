@@ -19,7 +19,7 @@ static size_t count_digits(const char *at) {
 
 /* The value of the `count` digits, from 0 to 8, that come just before `end`. */
 static uint64_t value_before(const char *end, size_t count) {
-    uint64_t word = count > 0 ? load_digits(end - 8) & (UINT64_MAX << (64 - 8 * count)) : 0;
+    uint64_t word = count > 0 ? load_digits(end - 8) & (UINT64_MAX << (64 - 8 * count) % 64) : 0;
     word = (word * 10 + (word >> 8)) & 0x00ff00ff00ff00ffU;
     word = (word * 100 + (word >> 16)) & 0x0000ffff0000ffffU;
     return (word * 10000 + (word >> 32)) & UINT32_MAX;

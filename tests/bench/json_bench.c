@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "base/hash.h"
+#include "support/stopwatch.h"
 #include "json/kernels.h"
 #include "json/writer.h"
-#include "support/stopwatch.h"
 
 /* Enough distinct input that the branch predictor cannot learn it. */
 enum { ITEMS = 1 << 17, ROUNDS = 40, VOCABULARY = 150000 };

@@ -78,7 +78,7 @@ local function print_table(settings)
     all_met = all_met and latency_ratio <= 1 and ttft_ratio <= MOST_TTFT_RATIO
   end
   local mean = product ^ (1 / #settings)
-  print(("\nMean latency against the best, as a geometric mean: %+.1f%%\n"):format(100 * (mean - 1)))
+  print(("\nLatency against the best, as a geometric mean: %+.1f%%\n"):format(100 * (mean - 1)))
   return mean, all_met
 end
 

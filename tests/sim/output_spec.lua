@@ -71,7 +71,8 @@ describe("kvroute sim", function()
   it("reports no figures for a policy that served nothing", function()
     local path = process.temp_dir() .. "/report.html"
     local one = sim.trace(sim.line(0, { 1 }))
-    local _, output = sim.run("--json --policies", sim.policy(REFUSING), "--trace", one, "--html", path)
+    local _, output =
+      sim.run("--json --policies", sim.policy(REFUSING), "--trace", one, "--html", path)
     assert.matches('"latency_mean_s":null', output)
     assert.not_matches("nan", process.read_file(path))
   end)

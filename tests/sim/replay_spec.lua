@@ -17,8 +17,8 @@ describe("a replay", function()
       assert.near(slowdown * latency_s, result.latency_mean_s, 1e-6)
     end
 
-    local words = "--step-ms 100 --step-tokens 500 --prefill-us 1000 --attention-ns 0 --context-ns 0"
-    local result = replay(words, "default", request)
+    local words = "--step-ms 100 --step-tokens 500 --prefill-us 1000 --attention-ns 0"
+    local result = replay(words .. " --context-ns 0", "default", request)
     assert.same({ 1.325, 2.325 }, { result.ttft_mean_s, result.latency_mean_s })
   end)
 
@@ -66,10 +66,10 @@ describe("a replay", function()
 
   it("hides the output's length until a request has finished", function()
     local policy = sim.policy([[
-      score = function(_, request) assert(request.time_s < 5 or not request.max_tokens) return 0 end,
+      score = function(_, request) return request.max_tokens ~= 777 and 0 or nil end,
       finish = function(_, outcome) assert(outcome.output_tokens ~= 777, "seen") end]])
     local result = replay("", policy, line(0, { 1 }), line(5000, { 1 }, 777))
-    assert.equal(1, result.policy_errors)
+    assert.same({ 0, 1 }, { result.refused, result.policy_errors })
   end)
 
   it("survives a hook that never returns, and counts it", function()

@@ -25,7 +25,7 @@ end
 --- The list that --json prints.
 function sim.results(words, ...)
   local status, output, errors = sim.run("--json " .. words, ...)
-  assert(status == 0, errors)
+  assert(status == 0, ("exit status %d: %s"):format(status, errors))
   return http.decode(output)
 end
 

@@ -69,7 +69,7 @@ describe("a trace", function()
     ["1: hash_ids is missing"] = A:gsub("hash_ids", "ids"),
     ["1: timestamp: expected a number, found a string"] = line('"0"', { 1 }),
     ["1: timestamp: too large for a time in milliseconds"] = line("1.7e18", { 1 }),
-    ["1: input_length: expected a whole number from 1 to 16777216, found -5"] = A:gsub("1025", "-5"),
+    ["1: input_length: expected a whole number from 1 to 16777216"] = A:gsub("1025", "-5"),
     ["1: output_length: expected a whole number from 0 to 16777216"] = line(0, { 1 }, 2 ^ 25),
     ["1: hash_ids has 2 ids, but 32 tokens make 1 blocks of 512"] = A:gsub("1025", "32"),
     ["2: block_size is 500 here, but 512"] = A .. B:gsub("{", '{"block_size": 500, '),

@@ -21,7 +21,7 @@ static const char *message(kvr_json *json) {
 
 TEST(reads_members_and_skips_the_rest) {
     kvr_json *json = cursor(" {\"a\": [1, {\"b\": \"]\"}], \"\\u006e\": null, \"t\": true} ");
-    kvr_text name;
+    kvr_text name = {0};
     assert_true(kvr_json_object(json) && kvr_json_member(json, &name));
     assert_true(kvr_text_is(kvr_json_skip(json), "[1, {\"b\": \"]\"}]"));
     assert_true(kvr_json_find(json, "n") && kvr_json_null(json));
@@ -32,7 +32,7 @@ TEST(reads_members_and_skips_the_rest) {
 
 TEST(passes_over_null_members) {
     kvr_json *json = cursor("{\"a\": null, \"b\": 0, \"c\": null}");
-    kvr_text name;
+    kvr_text name = {0};
     assert_true(kvr_json_object(json) && kvr_json_given_member(json, &name));
     assert_true(kvr_text_is(name, "b") && kvr_json_u32(json) == 0);
     assert_false(kvr_json_given_member(json, &name));
