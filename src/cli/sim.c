@@ -239,6 +239,15 @@ static kvr_status try_policies(const comparison *run, kvr_error *error) {
     return KVR_OK;
 }
 
+/* So that a wrong path does not wait for the runs either. An earlier report stays as it is. */
+static kvr_status try_report(const char *path, kvr_error *error) {
+    FILE *file = path ? fopen(path, "ae") : NULL;
+    if (path && (!file || fclose(file) != 0)) {
+        return kvr_fail(error, KVR_EIO, "cannot write %s: %s", path, strerror(errno));
+    }
+    return KVR_OK;
+}
+
 /* The cursor is left at the line's start, so that a log line overwrites this one. */
 static void show_progress(void *context, double done) {
     const comparison *run = context;
@@ -361,8 +370,8 @@ static int compare(const arguments *given) {
     comparison run = {.given = given};
     kvr_error error;
     bool done = list_policies(&run, &error) == KVR_OK && try_policies(&run, &error) == KVR_OK &&
-                load_trace(&run, &error) == KVR_OK && replay_each(&run, &error) == KVR_OK &&
-                print_results(&run, &error) == KVR_OK;
+                load_trace(&run, &error) == KVR_OK && try_report(given->html, &error) == KVR_OK &&
+                replay_each(&run, &error) == KVR_OK && print_results(&run, &error) == KVR_OK;
     if (!done) {
         kvr_log(KVR_LOG_ERROR, "%s", error.message);
     }

@@ -94,13 +94,17 @@ void kvr_figure_print(kvr_buf *out, const kvr_figure *figure, const kvr_result *
 
 bool kvr_figure_is_best(const kvr_figure *figure, const kvr_result *result,
                         const kvr_result *results, size_t count) {
+    bool beats_one = false;
     for (size_t i = 0; i < count; i++) {
-        double lead = figure->of(&results[i]) - figure->of(result);
-        if (results[i].refused == 0 && lead * figure->better > 0) {
-            return false;
+        double lead = (figure->of(result) - figure->of(&results[i])) * figure->better;
+        if (results[i].refused == 0) {
+            if (lead < 0) {
+                return false;
+            }
+            beats_one |= lead > 0;
         }
     }
-    return count > 1 && figure->better != 0 && result->refused == 0;
+    return beats_one && result->refused == 0;
 }
 
 static void add_row(kvr_buf *out, const kvr_result *result, size_t name_width,

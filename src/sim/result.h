@@ -52,7 +52,7 @@ void kvr_figure_print(kvr_buf *out, const kvr_figure *figure, const kvr_result *
 /* Appends `before` and the counts of refusals and hook errors, if there were any. */
 void kvr_result_print_troubles(kvr_buf *out, const kvr_result *result, const char *before);
 
-/* Whether the result has rivals, and none of them is better. One that refused requests had less to
+/* Whether the result beats some rival, and none beats it. One that refused requests had less to
  * do, so it does not compete. */
 bool kvr_figure_is_best(const kvr_figure *figure, const kvr_result *result,
                         const kvr_result *results, size_t count);
