@@ -7,7 +7,7 @@ local Traffic = require("tests.soak.traffic")
 
 local ROUND_S, STRIKE_S, EDIT_S = 30, 0.4, 1
 -- Memory is judged over the second half, and only once that is past the warming up.
-local MEMORY_RUN_S, MEMORY_GROWTH = 240, 1.1
+local MEMORY_RUN_S, MEMORY_GROWTH = 480, 1.1
 
 local function storm(fleet, traffic, seconds)
   local strike_s, edit_s, end_s = 0, 0, process.now() + seconds
