@@ -5,6 +5,7 @@
 #include "cli/flags.h"
 #include "daemon/daemon.h"
 #include "daemon/watcher.h"
+#include "policy/watchdog.h"
 
 enum { MOST_FLAGS = 64 };
 
@@ -77,6 +78,7 @@ static int serve(const kvr_config_origin *origin) {
     kvr_error error;
     uint64_t stamp = kvr_watcher_stamp(origin->path);
     int exit_status;
+    kvr_watchdog_arm();
     if (kvr_config_load(&config, origin, &error) != KVR_OK) {
         exit_status = kvr_usage_error("serve", "%s", error.message);
     } else {

@@ -276,18 +276,8 @@ kvr_policy_options kvr_config_policy_options(const kvr_config *config) {
                                 .time_limit_s = config->policy_time_limit_s};
 }
 
-kvr_status kvr_config_check(const char *path, kvr_error *error) {
-    kvr_config config = {0};
-    kvr_status status = kvr_config_load(&config, &(kvr_config_origin){.path = path}, error);
-    kvr_policy_options options = kvr_config_policy_options(&config);
-    const char *directories[] = {config.policies, config.shadow};
-    for (size_t i = 0; status == KVR_OK && i < KVR_COUNT(directories); i++) {
-        kvr_policy *policy = kvr_policy_load(directories[i], &options, error);
-        status = policy ? KVR_OK : KVR_EINVAL;
-        kvr_policy_free(policy);
-    }
-    kvr_config_free(&config);
-    return status;
+const char *kvr_config_listen(const kvr_config *config) {
+    return config->listen ? config->listen : "127.0.0.1:8090";
 }
 
 static bool has_medium(const kvr_media *media, kvr_medium wanted) {

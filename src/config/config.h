@@ -77,8 +77,12 @@ kvr_status kvr_config_load(kvr_config *config, const kvr_config_origin *origin, 
 
 void kvr_config_free(kvr_config *config);
 
-/* For `kvroute check`: loads a file, and also the policies that it names. */
+/* For `kvroute check`: loads a file, and also the policies that it names. It logs a warning for
+ * each setting that needs something more before the daemon can start. */
 kvr_status kvr_config_check(const char *path, kvr_error *error);
+
+/* The control port's address: as given, or the default. */
+const char *kvr_config_listen(const kvr_config *config);
 
 kvr_policy_options kvr_config_policy_options(const kvr_config *config);
 

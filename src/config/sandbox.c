@@ -3,50 +3,42 @@
 #include <lua.h>
 #include <luajit.h>
 #include <lualib.h>
-#include <stdlib.h>
 
 #include "base/assets.h"
 #include "base/status.h"
 #include "config/script.h"
+#include "policy/arena.h"
+#include "policy/watched.h"
 
-static void *allocate(void *context, void *block, size_t old_size, size_t size) {
-    size_t *used = context;
-    if (size == 0) {
-        *used -= old_size;
-        free(block);
-        return NULL;
-    }
-    void *moved = size <= old_size || size - old_size <= KVR_MAX_CONFIG_MEMORY_BYTES - *used
-                      ? realloc(block, size)
-                      : NULL;
-    if (moved) {
-        *used += size - old_size;
-    }
-    return moved;
-}
-
-/* A LuaJIT without GC64 takes no allocator. There, only the limit on steps bounds the memory. */
+/* A LuaJIT without GC64 takes no allocator. There, only the other limits bound the memory. */
 static lua_State *new_state(void) {
-    size_t *used = calloc(1, sizeof *used);
-    lua_State *lua = used ? lua_newstate(allocate, used) : NULL;
+    kvr_arena *arena = kvr_arena_new(KVR_MAX_CONFIG_MEMORY_BYTES);
+    lua_State *lua = arena ? lua_newstate(kvr_arena_resize, arena) : NULL;
     if (!lua) {
-        free(used);
+        kvr_arena_free(arena);
         return luaL_newstate();
     }
     return lua;
 }
 
+static kvr_arena *arena_of(lua_State *lua) {
+    void *context;
+    return lua_getallocf(lua, &context) == kvr_arena_resize ? context : NULL;
+}
+
+/* With the JIT off, nothing of it lies outside its arena. */
 void kvr_script_close(lua_State *lua) {
-    void *used;
-    bool counted = lua_getallocf(lua, &used) == allocate;
-    lua_close(lua);
-    free(counted ? used : NULL);
+    kvr_arena *arena = arena_of(lua);
+    if (arena) {
+        kvr_arena_free(arena);
+    } else {
+        lua_close(lua);
+    }
 }
 
 static void stop_runaway(lua_State *lua, lua_Debug *place) {
     lua_getinfo(lua, "l", place);
-    lua_pushfstring(lua, ":%d: still running after %d steps; is a loop endless?",
-                    place->currentline, KVR_MAX_CONFIG_STEPS);
+    lua_pushfstring(lua, ":%d: still running at its limit; is a loop endless?", place->currentline);
     lua_error(lua);
 }
 
@@ -79,11 +71,11 @@ static int evaluate(lua_State *lua) {
 }
 
 static int run(lua_State *lua) {
-    const kvr_text *source = lua_touserdata(lua, 1);
+    const kvr_text *source = lua_touserdata(lua, lua_upvalueindex(1));
     luaL_openlibs(lua);
     luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF); /* compiled code runs no hook */
     lua_pushcfunction(lua, evaluate);
-    lua_pushvalue(lua, 1);
+    lua_pushvalue(lua, lua_upvalueindex(1));
     int status = lua_pcall(lua, 1, 1, 0);
     lua_sethook(lua, NULL, 0, 0);
     if (status != 0) {
@@ -101,8 +93,21 @@ static int run(lua_State *lua) {
         lua_error(lua);
     }
     lua_pop(lua, 1);
-    lua_rawseti(lua, LUA_REGISTRYINDEX, 1);
-    return 0;
+    return 1;
+}
+
+static int keep_message(lua_State *lua) {
+    (void)lua;
+    return 1;
+}
+
+/* A slow pattern takes no steps, so only the watchdog can stop it. */
+static int call_run(lua_State *lua, kvr_text *source) {
+    lua_pushcfunction(lua, keep_message);
+    lua_pushlightuserdata(lua, source);
+    lua_pushcclosure(lua, run, 1);
+    return kvr_watchdog_is_armed() ? kvr_watched_pcall(lua, 1, KVR_MAX_CONFIG_S, stop_runaway)
+                                   : lua_pcall(lua, 0, 1, 1);
 }
 
 lua_State *kvr_script_run(const char *path, kvr_text source, kvr_error *error) {
@@ -111,8 +116,16 @@ lua_State *kvr_script_run(const char *path, kvr_text source, kvr_error *error) {
         kvr_error_set(error, "%s: out of memory", path);
         return NULL;
     }
-    if (lua_cpcall(lua, run, &source) == 0) {
-        lua_rawgeti(lua, LUA_REGISTRYINDEX, 1);
+    kvr_arena *arena = arena_of(lua);
+    int status = call_run(lua, &source);
+    if (status == KVR_LUA_ABANDONED) {
+        kvr_arena_free(arena);
+        kvr_error_set(error, "%s: still running after %d s; is a pattern slow?", path,
+                      KVR_MAX_CONFIG_S);
+        return NULL;
+    }
+    lua_sethook(lua, NULL, 0, 0);
+    if (status == 0) {
         return lua;
     }
     bool is_text = lua_type(lua, -1) == LUA_TSTRING;

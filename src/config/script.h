@@ -7,7 +7,8 @@
 enum {
     KVR_MAX_CONFIG_BYTES = 16 << 20,
     KVR_MAX_CONFIG_MEMORY_BYTES = 64 << 20,
-    KVR_MAX_CONFIG_STEPS = 20 * 1000 * 1000
+    KVR_MAX_CONFIG_STEPS = 20 * 1000 * 1000,
+    KVR_MAX_CONFIG_S = 3 /* of CPU time, on a thread that the watchdog guards */
 };
 
 struct lua_State;

@@ -14,8 +14,6 @@
 #include "daemon/loop.h"
 #include "policy/watchdog.h"
 
-static const char DEFAULT_LISTEN[] = "127.0.0.1:8090";
-
 static uint64_t random_id(void) {
     uint64_t id;
     if (getrandom(&id, sizeof id, GRND_NONBLOCK) != sizeof id) {
@@ -63,8 +61,7 @@ static kvr_status start_fleet(kvr_daemon *daemon, kvr_error *error) {
 
 static kvr_status start_control(kvr_daemon *daemon, kvr_error *error) {
     const kvr_config *config = daemon->config;
-    kvr_http_server_options options =
-        port_options(config, config->listen ? config->listen : DEFAULT_LISTEN);
+    kvr_http_server_options options = port_options(config, kvr_config_listen(config));
     options.handler = kvr_control_handle;
     options.context = daemon;
     kvr_status status = kvr_access_start(daemon, &options.address, error);

@@ -50,10 +50,17 @@ static int add(kvr_exchange *exchange, const kvr_spec *spec) {
         kvr_fleet_find(exchange->daemon->fleet, kvr_spec_instance_id(spec));
     kvr_log(KVR_LOG_INFO, "worker %s rank %" PRIu32 " was registered", instance->name,
             spec->dp_rank);
-    if (spec->has_instance_id) {
-        return kvr_accept(exchange, 201);
+    kvr_buf *out = exchange->out;
+    kvr_json_open(out, '{');
+    kvr_json_put_string(kvr_json_key(out, "status"), "ok");
+    if (!spec->has_instance_id) {
+        kvr_json_put_u64(kvr_json_key(out, "instance_id"), instance->id);
     }
-    kvr_buf_printf(exchange->out, "{\"status\":\"ok\",\"instance_id\":%s}", instance->id_text);
+    if (kvr_spec_find_slip(exchange->request->body, &error)) {
+        kvr_log(KVR_LOG_WARN, "worker %s: %s", instance->name, error.message);
+        kvr_json_put_string(kvr_json_key(out, "warning"), error.message);
+    }
+    kvr_json_close(out, '}');
     return 201;
 }
 

@@ -36,7 +36,7 @@ static const char *relative_of(kvr_fields fields, kvr_text word) {
     return longer;
 }
 
-static const char *suggest(kvr_fields fields, kvr_text word) {
+const char *kvr_fields_suggest(kvr_fields fields, kvr_text word) {
     const char *close = NULL;
     for (size_t i = 0; i < fields.count; i++) {
         const kvr_field *field = &fields.items[i];
@@ -53,7 +53,7 @@ const kvr_field *kvr_fields_find(kvr_fields fields, kvr_text name, kvr_error *er
             return field;
         }
     }
-    const char *close = error ? suggest(fields, name) : NULL;
+    const char *close = error ? kvr_fields_suggest(fields, name) : NULL;
     kvr_error_set(error, "unknown key '%.*s'; %s%s%s", shown(name), name.data,
                   close ? "did you mean '" : "docs/operating.md lists the keys", close ? close : "",
                   close ? "'?" : "");

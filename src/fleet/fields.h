@@ -51,6 +51,9 @@ typedef struct {
 /* By name or alias. If there is none, `error` says so and suggests the closest. */
 const kvr_field *kvr_fields_find(kvr_fields fields, kvr_text name, kvr_error *error);
 
+/* The name or alias that `word` is most likely meant for, or NULL. */
+const char *kvr_fields_suggest(kvr_fields fields, kvr_text word);
+
 /* `key` names an entry of a map, and is absent otherwise. The error says what was expected, and
  * leaves it to the caller to say where. */
 kvr_status kvr_field_set(const kvr_field *field, void *object, kvr_text key, kvr_value value,

@@ -44,7 +44,20 @@ static kvr_status insert_label(kvr_labels *labels, kvr_pair label, kvr_error *er
     return KVR_OK;
 }
 
+/* The JSON reader decodes only short names, so one that needs escapes might not read back. */
+static bool is_label_name(kvr_text name) {
+    bool plain = true;
+    for (size_t i = 0; plain && i < name.size; i++) {
+        plain = (unsigned char)name.data[i] >= ' ' && name.data[i] != '"' && name.data[i] != '\\';
+    }
+    return plain;
+}
+
 static kvr_status put_label(void *labels, kvr_text key, kvr_value value, kvr_error *error) {
+    if (!is_label_name(key)) {
+        return kvr_fail(error, KVR_EINVAL,
+                        "a label's name cannot hold a quote, a backslash or a control character");
+    }
     char *name = NULL;
     char *text = NULL;
     kvr_status status = kvr_value_to_string((kvr_value){KVR_VALUE_STRING, key}, &name, error);

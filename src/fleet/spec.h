@@ -80,6 +80,10 @@ kvr_status kvr_spec_set(kvr_spec *spec, const char *name, kvr_text value, kvr_er
  * a field has the wrong type. */
 kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error);
 
+/* True if a body that was read has a member that is nearly a field's name, and so was ignored
+ * though it was surely meant. `warning` names the first. */
+bool kvr_spec_find_slip(kvr_text json, kvr_error *warning);
+
 /* Appends an object that kvr_spec_read_json takes back, with every field but `origin`. */
 void kvr_spec_write_json(const kvr_spec *spec, kvr_buf *out);
 void kvr_labels_write_json(const kvr_labels *labels, kvr_buf *out);

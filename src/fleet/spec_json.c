@@ -5,6 +5,8 @@
 #include "json/reader.h"
 #include "json/writer.h"
 
+enum { MOST_SEARCHED = 64 }; /* members, for a slip */
+
 typedef struct {
     kvr_json json;
     kvr_spec *spec;
@@ -68,6 +70,25 @@ kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error) {
     }
     kvr_buf_free(&in.storage);
     return status == KVR_OK ? kvr_json_finish(&in.json, error) : status;
+}
+
+bool kvr_spec_find_slip(kvr_text json, kvr_error *warning) {
+    kvr_json in;
+    kvr_json_start(&in, json);
+    kvr_json_object(&in);
+    kvr_text name;
+    for (size_t seen = 0; seen < MOST_SEARCHED && kvr_json_member(&in, &name); seen++) {
+        const char *close = kvr_fields_suggest(kvr_spec_fields, name);
+        const kvr_field *meant =
+            close ? kvr_fields_find(kvr_spec_fields, kvr_text_of(close), NULL) : NULL;
+        if (meant && !kvr_text_is(name, meant->name)) {
+            kvr_error_set(warning, "ignored the field '%.*s'; did you mean '%s'?",
+                          KVR_TEXT_ARG(name), meant->name);
+            return true;
+        }
+        kvr_json_skip(&in);
+    }
+    return false;
 }
 
 static void write_scalar(kvr_buf *out, const kvr_field *field, const kvr_spec *spec) {

@@ -78,15 +78,44 @@ describe("the configuration", function()
     assert.equal(0, (check(process.read_file("docs/operating.md"):match("```lua(.-)```"))))
 
     local policy = process.temp_dir({ ["score.lua"] = "\nreturn { score = 1 + }" })
+    local typo = "return { score = function(w)\nreturn w.dp_rank == 99 and maht.huge or 1 end }"
+    local unreached = process.temp_dir({ ["score.lua"] = typo })
     for source, complaint in pairs({
       ["return {\nlisen = 1 }"] = "kvroute.lua:2: lisen: unknown key 'lisen'; did you mean",
       [("return { shadow = %q }"):format(policy)] = "score.lua:2:",
       ["return { policy_time_limit_s = 5000 }"] = "time limit",
+      ["return { policies = 'absent' }"] = "kvroute.lua: policies: ",
+      [("return { policies = %q }"):format(unreached)] = "score.lua:2:",
     }) do
       local status, _, errors = check(source)
       assert.equal(1, status, source)
       assert.matches(complaint, errors, 1, true)
     end
+  end)
+
+  it("gets a warning from kvroute check where the daemon would need more", function()
+    for setting, warning in pairs({
+      ["listen = '0.0.0.0:1'"] = "KVROUTE_TOKEN",
+      ["proxy = '127.0.0.1:8090'"] = "the same address",
+      ["trace_out = 'x'"] = "it needs a proxy",
+      ["token_file = 'absent'"] = "absent: No such file",
+      ["workers = { 'http://localhost:1,key_file=absent' }"] = "key_file",
+    }) do
+      local path = config_file("return { " .. setting .. " }")
+      local status, _, errors = process.run({ process.binary("kvroute"), "check", path })
+      assert.equal(0, status)
+      assert.matches(warning, errors, 1, true)
+    end
+  end)
+
+  it("is stopped in a slow pattern, and later edits still load", function()
+    local path = config_file(fleet())
+    local router = scene.router({ "--config", path })
+
+    process.write_file(path, 'return { seed = ("a"):rep(1e5):find(".-.-.-.-b") }')
+    router:wait_for_log("kvroute.lua: still running after 3 s", 120) -- of CPU time
+    process.write_file(path, fleet(worker(1, scene.publisher())))
+    process.wait_for(function() return router:worker(1) end, "the next edit")
   end)
 
   it("reads a pipe once, and leaves it alone on a reload", function()

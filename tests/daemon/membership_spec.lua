@@ -48,6 +48,7 @@ describe("membership by the API", function()
       { { lookahead = 1 }, 422, "lookahead" },
       { { labels = "zone" }, 422, "labels" },
       { { labels = { zone = 1 } }, 422, "labels.zone" },
+      { { labels = { [('"'):rep(200)] = "x" } }, 422, "a label's name" },
       { { labels = labels }, 422, "64 labels" },
       { { expiry_s = { tape = 1 } }, 422, "expiry_s.tape" },
       { { endpoint = "tcp://127.0.0.1" }, 400, "endpoint" },
@@ -71,11 +72,21 @@ describe("membership by the API", function()
 
   it("keeps all 64 bits of an id, and ignores unknown fields", function()
     local endpoint = scene.publisher().endpoint
-    local body = '{"instance_id":%s,"model_name":"m","endpoint":"%s","tenant_id":{},"model":3}'
+    local body = '{"instance_id":%s,"model_name":"m","endpoint":"%s","tenant_id":{},"novelty":3}'
     for _, id in ipairs({ "18446744073709551615", "18446744073709551614" }) do
       assert.same({ status = "ok" }, router:call("POST", "/register", body:format(id, endpoint)))
       assert.matches('"instance_id":' .. id, router:request("GET", "/workers").body)
     end
+  end)
+
+  it("warns of an ignored field that is nearly a known one", function()
+    local endpoint = scene.publisher().endpoint
+    for id, pair in ipairs({ { "replay", "replay_endpoint" }, { "look_ahead", "lookahead" } }) do
+      local reply = router:register({ instance_id = id, endpoint = endpoint, [pair[1]] = true })
+      local warning = ("ignored the field '%s'; did you mean '%s'?"):format(unpack(pair))
+      assert.equal(warning, reply.warning)
+    end
+    router:wait_for_log("warning: worker 2: ignored the field 'look_ahead'")
   end)
 
   it("unregisters one rank, or the whole instance with its blocks", function()

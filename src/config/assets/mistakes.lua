@@ -92,7 +92,8 @@ function mistakes.explain(source, message)
       end
     end
   end
-  return returns and message or message .. "; it must be Lua that ends in return { ... }"
+  local is_syntax = message:find(" near '", 1, true)
+  return (returns or not is_syntax) and message or message .. "; it must be Lua that ends in return { ... }"
 end
 
 return mistakes
