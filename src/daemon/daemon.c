@@ -120,7 +120,8 @@ static kvr_status start_workers(kvr_daemon *daemon, kvr_error *error) {
     if (!daemon->discovery) {
         return KVR_EIO;
     }
-    kvr_replica_start(daemon->replica, config->workers.count + config->discover.count > 0);
+    bool has_workers = config->workers.count + config->discover.count > 0 || config->accept_events;
+    kvr_replica_start(daemon->replica, has_workers);
     return KVR_OK;
 }
 

@@ -92,8 +92,10 @@ function mistakes.explain(source, message)
       end
     end
   end
-  local is_syntax = message:find(" near '", 1, true)
-  return (returns or not is_syntax) and message or message .. "; it must be Lua that ends in return { ... }"
+  if not returns and message:find(" near '", 1, true) then -- a syntax error
+    return message .. "; it must be Lua that ends in return { ... }"
+  end
+  return message
 end
 
 return mistakes
