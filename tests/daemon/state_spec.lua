@@ -1,3 +1,4 @@
+local events = require("tests.support.events")
 local process = require("tests.support.process")
 local replicas = require("tests.support.replicas")
 
@@ -139,6 +140,22 @@ describe("the state file", function()
       router:wait_for_log("dropped its saved cache.*give it a replay endpoint")
 
       assert.same({ 0, FULL }, { hit(router, 1), hit(router, 12) })
+    end)
+
+    it("keeps the cache of an engine that connects out, once its next batch follows on", function()
+      local endpoint, prompt = "ipc://" .. directory .. "/events", events.prompt()
+      local router = start("--accept-events", endpoint)
+      local sender = events.publisher({ connect = endpoint, topic = "kv@pod@m" })
+      finally(function() sender:close() end)
+      sender:await_subscriber():send(events.stored(prompt))
+      local worker = process.wait_for(function() return router:workers()[1] end)
+      router:settle(worker.instance_id, 0)
+      router:stop()
+      router = start("--accept-events", endpoint)
+      sender:await_subscriber():send(events.stored(events.prompt()))
+      replicas.await_metric(router, 1, RANKS, 'outcome="kept"')
+
+      assert.equal(#prompt.tokens, router:query(prompt.tokens)[worker.name].gpu)
     end)
 
     it("keeps salts apart, and the file from other users", function()
