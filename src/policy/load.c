@@ -106,6 +106,9 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
     if (kvr_sources_read(&policy->sources, directory, error) != KVR_OK) {
         return false;
     }
+    if (policy->sources.files.count == 0 && !strict) { /* `kvroute check` has its own words */
+        kvr_log(KVR_LOG_WARN, "%s has no Lua file, so every hook is the default", directory);
+    }
     policy->own.vm = (kvr_vm){.frame = &policy->host.frame,
                               .sources = &policy->sources,
                               .folder = "",

@@ -44,6 +44,8 @@ describe("kvroute check", function()
 
   for message, files in pairs({
     ["score.lua:3: 'totl' is not defined"] = { ["score.lua"] = unreached("return totl") },
+    ["score.lua:3: it uses the global 'os' (a nil value); policies have only math"] =
+      { ["score.lua"] = unreached("return os.time()") },
     ["score.lua:3: 'total' would be a global"] = { ["score.lua"] = unreached("total = 1") },
     ["score.lua:3: worker has no field 'gpu_token'; did you mean 'gpu_tokens'?"] =
       { ["score.lua"] = unreached("return worker.gpu_token") },
@@ -69,12 +71,13 @@ describe("kvroute check", function()
     end)
   end
 
-  it("takes no comment, string or table of the policy's own for a mistake", function()
+  it("takes no comment, string, test for `os` or own table for a mistake", function()
     local status, errors = check({
       ["score.lua"] = unreached([==[
         -- worker.gpu_token, event.type == "x"
         --[[ request.sesion
         event.tier == "y" ]]
+        local clock = os and os.clock()
         local outcome, tier = { oks = "worker.gpu_token" }, request.headers.tier
         return tier == "gold" and #outcome.oks or 0]==]),
     })

@@ -17,7 +17,13 @@ local function scoring(expression)
 end
 
 describe("a policy directory", function()
-  support.capture_log(before_each, after_each)
+  local log = support.capture_log(before_each, after_each)
+
+  it("may be empty, with a warning", function()
+    assert(load({ ["score_spec.lua"] = "" }))
+
+    assert.matches("has no Lua file, so every hook is the default", log[1])
+  end)
 
   it("gets the default for each missing file and hook", function()
     local fleet = support.fleet({

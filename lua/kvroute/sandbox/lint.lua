@@ -16,6 +16,19 @@ end
 
 local GET_GLOBAL, SET_GLOBAL = opcode_in("return x", 1), opcode_in("x = 1", 2)
 
+--- `os.time()` is a mistake, unless the file also asks whether `os` is there.
+---@param source string
+---@param name string
+---@return boolean
+local function is_only_used(source, name)
+  for after in source:gmatch("%f[%w_.]" .. name .. "%f[^%w_]%s*(.?)") do
+    if after ~= "." and after ~= "(" then
+      return false
+    end
+  end
+  return true
+end
+
 --- Has the globals word the mistake, as they would if the line ran.
 ---@param globals table
 ---@param name string
@@ -32,9 +45,10 @@ local function try_global(globals, name, is_write)
 end
 
 ---@param file string
+---@param source string the file's code
 ---@param code any a function or its prototype
 ---@param globals table
-local function check_globals(file, code, globals)
+local function check_globals(file, source, code, globals)
   local info = util.funcinfo(code)
   for position = 1, info.bytecodes - 1 do
     local instruction = util.funcbc(code, position)
@@ -42,6 +56,9 @@ local function check_globals(file, code, globals)
     if opcode == GET_GLOBAL or opcode == SET_GLOBAL then
       local name = util.funck(code, -bit.rshift(instruction, 16) - 1)
       local mistake = try_global(globals, name, opcode == SET_GLOBAL)
+      if not mistake and globals[name] == nil and is_only_used(source, name) then
+        mistake = ("it uses the global '%s' (a nil value)"):format(name) -- C adds the advice
+      end
       if mistake then
         mistakes.raise("%s:%d: %s", file, util.funcinfo(code, position).currentline, mistake)
       end
@@ -49,7 +66,7 @@ local function check_globals(file, code, globals)
   end
   for i = 1, info.gcconsts do
     if type(util.funck(code, -i)) == "proto" then
-      check_globals(file, util.funck(code, -i), globals)
+      check_globals(file, source, util.funck(code, -i), globals)
     end
   end
 end
@@ -121,7 +138,8 @@ end
 ---@param chunk function
 ---@param globals table
 return function(file, text, chunk, globals)
-  check_globals(file, chunk, globals)
-  check_fields(file, code_of(text))
+  local source = code_of(text)
+  check_globals(file, source, chunk, globals)
+  check_fields(file, source)
   check_comparisons(file, text)
 end
