@@ -17,7 +17,7 @@ function Resolver.start(zone)
 end
 
 --- `zone` maps each name that exists to a table with any of: `a` and `aaaa`, lists of addresses;
---- `alias`, to answer through a CNAME; `code`, an error; `delay_s`; and `silent`, to give no answer.
+--- `alias`, to answer through a CNAME; `code`, an error; `delay_s`; and `silent`, for no answer.
 function Resolver:serve(zone)
   assert(os.rename(process.write_file(self.path .. ".new", cjson.encode(zone)), self.path))
 end
