@@ -11,6 +11,9 @@
  * a row, each missing a quarter of what was predicted, to raise the warning. */
 enum { WINDOW_REQUESTS = 10, BAD_WINDOWS = 2, TOLERATED_PERCENT = 25 };
 
+/* The end of a guess from text may lie in a block that the engine never filled. */
+enum { LOOSE_TOKENS = 32 };
+
 static const double FIRST_OUTPUT_BOUNDS_S[] = {0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1,
                                                2.5,  5,     10,   30,  60,   120};
 
@@ -120,7 +123,8 @@ void kvr_backend_add_hit(kvr_backend *backend, kvr_proxy_hits *totals,
     kvr_shortfall *window = &backend->shortfall;
     window->predicted_tokens += report->predicted_tokens;
     window->guessed_tokens += report->guessed_tokens;
-    window->missing_tokens += fmax(report->predicted_tokens - report->reported_tokens, 0);
+    double owed_tokens = report->predicted_tokens - fmin(report->guessed_tokens, LOOSE_TOKENS);
+    window->missing_tokens += fmax(owed_tokens - report->reported_tokens, 0);
     if (++window->requests == WINDOW_REQUESTS) {
         judge_window(backend);
     }

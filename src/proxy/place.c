@@ -132,28 +132,32 @@ static kvr_request request_for(kvr_exchange *exchange, const kvr_offer *offer, k
     return request;
 }
 
-/* An engine always computes the prompt's last token, and so the block that holds it. */
-static double usable(double tokens, const kvr_decision *decision) {
-    if (tokens < decision->prompt_tokens || tokens == 0) {
-        return tokens;
-    }
-    kvr_worker_info info;
-    kvr_worker_get_info(decision->chosen->worker, &info);
-    uint32_t block_size = KVR_MAX(info.block_size, 1);
-    uint32_t blocks = (decision->prompt_tokens - 1) / block_size;
-    return (double)blocks * block_size;
+/* What the engine could serve: it reuses whole blocks, and always computes the last token. */
+static double usable(const kvr_candidate *candidate, uint32_t prompt_tokens, uint32_t block_size) {
+    double most = prompt_tokens > 0 ? prompt_tokens - 1 : 0;
+    double held = fmin(candidate->cached_tokens + candidate->guessed_tokens, most);
+    double whole = floor(held / block_size) * block_size;
+    /* A hybrid model's hit may end inside a block. */
+    return candidate->cached_tokens <= most ? fmax(whole, candidate->cached_tokens) : whole;
 }
 
 static kvr_hit_report expectation(const kvr_decision *decision) {
     const kvr_candidate *chosen = decision->chosen;
-    double best_tokens = 0;
+    const kvr_candidate *best = chosen;
     for (uint32_t i = 0; i < decision->candidate_count; i++) {
-        const kvr_candidate *candidate = &decision->candidates[i];
-        best_tokens = KVR_MAX(best_tokens, candidate->cached_tokens + candidate->guessed_tokens);
+        const kvr_candidate *other = &decision->candidates[i];
+        if (other->cached_tokens + other->guessed_tokens >
+            best->cached_tokens + best->guessed_tokens) {
+            best = other;
+        }
     }
-    double predicted_tokens = usable(chosen->cached_tokens + chosen->guessed_tokens, decision);
+    kvr_worker_info info;
+    kvr_worker_get_info(chosen->worker, &info);
+    uint32_t block_size = KVR_MAX(info.block_size, 1);
+    double predicted_tokens = usable(chosen, decision->prompt_tokens, block_size);
+    double best_tokens = usable(best, decision->prompt_tokens, block_size);
     return (kvr_hit_report){.prompt_tokens = decision->prompt_tokens,
-                            .best_tokens = fmax(usable(best_tokens, decision), predicted_tokens),
+                            .best_tokens = fmax(best_tokens, predicted_tokens),
                             .predicted_tokens = predicted_tokens,
                             .guessed_tokens = fmax(predicted_tokens - chosen->cached_tokens, 0)};
 }

@@ -96,6 +96,21 @@ describe("what the proxy shows of its work", function()
     assert.equal(0, repeat_chat(20))
   end)
 
+  for name, settings in pairs({ tokens = { block_size = 128 }, text = { events = false } }) do
+    it("does not warn of " .. name .. " that fill no block", function()
+      rig:fleet(2, settings)
+      for _, engine in ipairs(rig.engines) do
+        engine:request("POST", CHAT, Rig.chat(words("b", 200))) -- shows its block size
+      end
+      rig:settle()
+      for _ = 1, 45 do
+        rig:post({ prompt = words("a", settings.block_size and 100 or 10) }, "/v1/completions")
+      end
+      assert.equal(45, rig.router:metric("kvroute_proxy_requests_total", '"ok"'))
+      assert.equal(0, rig.router:metric("kvroute_proxy_overpredicting"))
+    end)
+  end
+
   it("records a trace with no text, which the simulator replays", function()
     local path = process.temp_dir() .. "/trace.jsonl"
     rig:fleet(2, nil, { "--trace-out", path })
