@@ -27,6 +27,7 @@ struct kvr_source {
     char *replay_endpoint;
     char *topic;
     uint32_t dp_rank;
+    uint32_t booked_descriptors;
     kvr_dialer dialer;
     kvr_share share;
     bool connected;

@@ -1,6 +1,8 @@
 #include <endian.h>
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "base/clock.h"
 #include "base/status.h"
@@ -128,6 +130,24 @@ static bool copy_names(kvr_source *source, const kvr_source_config *config) {
     return source->name && source->endpoint && source->replay_endpoint && source->topic;
 }
 
+/* libzmq takes a connection's descriptor later, and again whenever one is free. Sources that had
+ * them all would leave no way to ask for one of them to be closed. */
+static kvr_status book_descriptors(kvr_source *source, const kvr_source_config *config,
+                                   kvr_error *error) {
+    uint32_t wanted = (config->bind ? 1U : 4U) + (config->replay_endpoint ? 2U : 0U);
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+        source->sockets->booked_descriptors + wanted + 32 + limit.rlim_cur / 16 > limit.rlim_cur) {
+        return kvr_fail(error, KVR_ELIMIT,
+                        "another source would leave too few of the %" PRIu64
+                        " descriptors. It takes %u; raise ulimit -n",
+                        (uint64_t)limit.rlim_cur, wanted);
+    }
+    source->booked_descriptors = wanted;
+    source->sockets->booked_descriptors += wanted;
+    return KVR_OK;
+}
+
 static kvr_status start(kvr_source *source, const kvr_source_config *config, kvr_error *error) {
     source->dp_rank = config->dp_rank;
     source->link_changed_s = kvr_now_s();
@@ -159,7 +179,8 @@ kvr_status kvr_source_open(kvr_sockets *sockets, const kvr_source_config *config
     }
     opened->sockets = sockets;
     kvr_list_append(&sockets->sources, &opened->link);
-    status = start(opened, config, error);
+    status = book_descriptors(opened, config, error);
+    status = status != KVR_OK ? status : start(opened, config, error);
     if (status != KVR_OK) {
         kvr_source_close(opened);
         return status;
@@ -186,6 +207,7 @@ void kvr_source_close(kvr_source *source) {
     }
     add_counts(&source->sockets->closed_counts, &source->sequencer.counts);
     kvr_list_remove(&source->sockets->sources, &source->link);
+    source->sockets->booked_descriptors -= source->booked_descriptors;
     kvr_dialer_close(source);
     kvr_share_close(source);
     kvr_zsocket_close(&source->replay);

@@ -22,6 +22,7 @@ struct kvr_sockets {
     double unbound_s;  /* when a socket that had bound was last closed */
     kvr_list listeners;
     kvr_list sources;
+    uint64_t booked_descriptors;     /* by the sources */
     kvr_stream_counts closed_counts; /* of the sources that are gone */
 };
 

@@ -1,5 +1,6 @@
 /* Sources and publishers over real sockets, where the test must see the event loop's turns.
  * tests/events has the rest, against a publisher that shares no code with the product. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -149,11 +150,12 @@ TEST(a_message_past_the_size_limit_is_a_gap_and_the_stream_goes_on) {
     assert_int_equal(receiver(hurt).counts.missed, 1);
 }
 
-TEST(running_out_of_descriptors_refuses_a_source_and_spares_the_others) {
-    enum { ROOM = 40 };
+TEST(refuses_a_source_before_descriptors_run_out) {
+    enum { ROOM = 256 };
     stream *first = open_stream(0, (kvr_publisher_config){0});
-    kvr_source_config config = {.endpoint = sender(first).endpoint,
-                                .topic = "none",
+    char nowhere[64];
+    snprintf(nowhere, sizeof nowhere, "ipc://@kvroute-test-%d", getpid());
+    kvr_source_config config = {.endpoint = nowhere,
                                 .handler = {on_batch, on_forget, on_forget, NULL},
                                 .context = &streams[1]};
     struct rlimit before;
@@ -167,12 +169,15 @@ TEST(running_out_of_descriptors_refuses_a_source_and_spares_the_others) {
     }
     send_text(first, "meanwhile");
     RUN_UNTIL(base, first->batches == 1);
+    int spare = dup(STDERR_FILENO);
+    assert_true(spare >= 0);
+    close(spare);
     for (size_t i = 0; i < ROOM; i++) {
         kvr_source_close(others[i]);
     }
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &before), 0);
     assert_int_equal(status, KVR_ELIMIT);
-    assert_non_null(strstr(error.message, "ulimit -n"));
+    assert_non_null(strstr(error.message, "too few of the 256 descriptors"));
 }
 
 TEST(names_what_is_wrong_with_an_endpoint) {
@@ -211,7 +216,7 @@ int main(void) {
         CASE(what_waits_for_a_paused_source_is_bounded_and_replay_brings_the_rest),
         CASE(a_publisher_keeps_only_its_buffer),
         CASE(a_message_past_the_size_limit_is_a_gap_and_the_stream_goes_on),
-        CASE(running_out_of_descriptors_refuses_a_source_and_spares_the_others),
+        CASE(refuses_a_source_before_descriptors_run_out),
         CASE(names_what_is_wrong_with_an_endpoint),
     };
     base = event_base_new();
