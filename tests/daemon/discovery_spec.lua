@@ -43,19 +43,11 @@ describe("discovery by DNS", function()
     end)
   end
 
-  local function warm(router)
-    first:await_subscribers()
-    for number = 1, 5 do
-      replicas.cache(first, number)
-    end
-    replicas.settle(router, first)
-  end
-
   it("adds and removes workers, and leaves the others' caches alone", function()
     local second = replicas.engine({ host = "127.0.0.2", port = first.port })
     local router = discover()
     assert.equal("127.0.0.1", hosts(router))
-    warm(router)
+    replicas.warm(router, first, 5)
 
     resolver:serve({ [NAME] = { a = { "127.0.0.2", "127.0.0.1", "127.0.0.2" } } })
     await_hosts(router, "127.0.0.1 127.0.0.2")
@@ -155,7 +147,7 @@ describe("discovery by DNS", function()
   it("gives a discovered worker its saved cache back", function()
     local path = process.temp_dir() .. "/state"
     local router = discover("--state", path)
-    warm(router)
+    replicas.warm(router, first, 5)
     router:stop()
 
     assert.equal(replicas.PROMPT_TOKENS, replicas.hit(discover("--state", path), 1))
@@ -164,7 +156,7 @@ describe("discovery by DNS", function()
   it("lets a joining replica find its workers before it takes the caches", function()
     first = replicas.engine({ replay = false })
     local peer = replicas.ready_router({ "--worker", first.url })
-    warm(peer)
+    replicas.warm(peer, first, 5)
     resolver:serve({ [NAME] = { a = { "127.0.0.1" }, delay_s = 0.1 } })
 
     assert.equal(replicas.PROMPT_TOKENS, replicas.hit(discover("--peer", peer.url), 1))

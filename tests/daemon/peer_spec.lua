@@ -14,11 +14,7 @@ describe("joining through a peer", function()
   local function warm_pair(settings, options)
     local engine = replicas.engine(settings or { replay_batches = 4 })
     local peer = ready_router({ "--worker", engine.url, unpack(options or {}) })
-    engine:await_subscribers()
-    for number = 1, 10 do
-      cache(engine, number)
-    end
-    settle(peer, engine)
+    replicas.warm(peer, engine, 10)
     return engine, peer
   end
 
@@ -107,11 +103,7 @@ describe("joining through a peer", function()
       return ready_router({ env = env, token = token, "--worker", engine.url, ... })
     end
     local peer = start("a-shared-token")
-    engine:await_subscribers()
-    for number = 1, 10 do
-      cache(engine, number)
-    end
-    settle(peer, engine)
+    replicas.warm(peer, engine, 10)
 
     assert.equal(401, http.request(peer.port, "GET", "/snapshot").status)
     assert.equal(FULL, hit(start("a-shared-token", "--peer", peer.url), 1))

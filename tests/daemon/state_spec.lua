@@ -22,17 +22,13 @@ describe("the state file", function()
   local function register(router, engine)
     local endpoint, replay_endpoint = engine.events[1], engine.replay[1]
     router:register({ instance_id = 1, endpoint = endpoint, replay_endpoint = replay_endpoint })
-    engine:await_subscribers()
   end
 
   --- Saves a state that has prompts 1 to 10. The engine keeps too few batches to rebuild it.
   local function saved_engine(settings)
     local engine, router = replicas.engine(settings or { replay_batches = 4 }), start()
     register(router, engine)
-    for number = 1, 10 do
-      cache(engine, number)
-    end
-    settle(router, engine, 1)
+    replicas.warm(router, engine, 10, { id = 1 })
     router:stop()
     return engine
   end
@@ -161,10 +157,7 @@ describe("the state file", function()
     it("keeps salts apart, and the file from other users", function()
       local engine, router = replicas.engine({ replay_batches = 2 }), start()
       register(router, engine)
-      for number = 1, 5 do
-        cache(engine, number, { cache_salt = "tenant" })
-      end
-      settle(router, engine, 1)
+      replicas.warm(router, engine, 5, { id = 1, fields = { cache_salt = "tenant" } })
       router:stop()
       router = restart()
 
@@ -186,11 +179,7 @@ describe("the state file", function()
     before_each(function()
       engine = replicas.engine({ ranks = 2, replay_batches = 2 })
       local router = restart("--worker", engine.url)
-      engine:await_subscribers()
-      for number = 1, 12 do
-        cache(engine, number)
-      end
-      settle(router, engine)
+      replicas.warm(router, engine, 12)
       router:stop()
     end)
 

@@ -81,6 +81,17 @@ function replicas.settle(router, engine, id)
   end
 end
 
+--- Has the router learn prompts 1 to `count`, each before the next, as the engine's short replay
+--- buffer could overtake its first request. `options` may have `id` and the requests' `fields`.
+function replicas.warm(router, engine, count, options)
+  options = options or {}
+  engine:await_subscribers()
+  for number = 1, count do
+    replicas.cache(engine, number, options.fields)
+    replicas.settle(router, engine, options.id)
+  end
+end
+
 --- Waits until a metric, as for Daemon:metric, has at least that value.
 function replicas.await_metric(router, value, name, label)
   process.wait_for(function() return router:metric(name, label) >= value end, function()
