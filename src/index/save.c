@@ -6,6 +6,8 @@
 #include "base/text.h"
 #include "index/saved.h"
 
+enum { STEP_BYTES = 64 << 10 }; /* of runs */
+
 static void write_layout(const kvr_rank *rank, kvr_buf *out) {
     const kvr_layout *layout = &rank->layout;
     kvr_put_uint(out, layout->groups.count, 1);
@@ -58,25 +60,31 @@ static void write_run(kvr_rank_saver *work, kvr_address address) {
     }
 }
 
-/* Writes the runs that lead to `address`, apart from those already written. */
-static void write_path(kvr_rank_saver *work, kvr_address address) {
-    for (kvr_address at = kvr_run_address(address);
-         at != work->rank->space->root && !kvr_table_find(&work->runs, at);
+/* Writes the runs that lead to the entry, from the top, apart from those already written. Returns
+ * false if it stopped because the output had reached `max_size`. */
+static bool write_path(kvr_rank_saver *work, const kvr_entry *entry, size_t max_size) {
+    work->path.count = 0;
+    for (kvr_address at = kvr_run_address(entry->value);
+         kvr_is_placed(at) && at != work->rank->space->root && !kvr_table_find(&work->runs, at);
          at = kvr_run_address(kvr_tree_run(&work->rank->index->stock.tree, at)->parent)) {
-        if (!KVR_PUSH(work->path, at) || !kvr_table_insert(&work->runs, at, 1)) {
-            work->out.failed = true;
-            return;
+        if (work->out.size >= max_size) {
+            return false;
         }
+        work->out.failed |= !KVR_PUSH(work->path, at);
     }
-    while (work->path.count > 0) {
-        write_run(work, work->path.items[--work->path.count]);
+    while (work->path.count > 0 && work->out.size < max_size) {
+        kvr_address at = work->path.items[--work->path.count];
+        work->out.failed |= !kvr_table_insert(&work->runs, at, 1);
+        write_run(work, at);
     }
+    return work->path.count == 0;
 }
 
 static uint32_t live_copies(const kvr_shelf *shelf, const kvr_entry *entry, uint32_t row) {
     return kvr_shelf_lane(shelf, row)->rank ? kvr_shelf_copies(shelf, entry, row) : 0;
 }
 
+/* Its path has been written. */
 static void write_entry(kvr_rank_saver *work, const kvr_entry *entry) {
     const kvr_shelf *shelf = work->rank->shelf;
     uint32_t rows = 0;
@@ -85,9 +93,6 @@ static void write_entry(kvr_rank_saver *work, const kvr_entry *entry) {
     }
     if (rows == 0) {
         return;
-    }
-    if (kvr_is_placed(entry->value)) {
-        write_path(work, entry->value);
     }
     kvr_put_uint(&work->out, KVR_TAG_ENTRY, 1);
     kvr_put_uint(&work->out, entry->key, 8);
@@ -109,6 +114,15 @@ static bool is_done(const kvr_rank_saver *work, uint64_t hash) {
            kvr_table_find(&work->early, hash);
 }
 
+/* The first few segments of a rank lead to most of its runs, which take several steps. */
+static bool visit_for_path(void *context, kvr_entry *entry) {
+    kvr_rank_saver *work = context;
+    if (!work->is_behind && !is_done(work, entry->key)) {
+        work->is_behind = !write_path(work, entry, work->step_end);
+    }
+    return true;
+}
+
 static bool visit(void *context, kvr_entry *entry) {
     if (!is_done(context, entry->key)) {
         write_entry(context, entry);
@@ -123,6 +137,7 @@ static void write_early(kvr_rank_saver *work, uint64_t hash) {
     const kvr_shelf *shelf = work->rank->shelf;
     const kvr_entry *entry = shelf ? kvr_table_find(&shelf->entries, hash) : NULL;
     if (entry) {
+        write_path(work, entry, SIZE_MAX);
         write_entry(work, entry);
     }
     work->out.failed |= !kvr_table_insert(&work->early, hash, 1);
@@ -159,6 +174,14 @@ void kvr_rank_saver_begin(kvr_rank_saver *saver, kvr_rank *rank) {
 bool kvr_rank_saver_step(kvr_rank_saver *saver) {
     kvr_shelf *shelf = saver->rank && !saver->out.failed ? saver->rank->shelf : NULL;
     uint64_t cursor = saver->cursor;
+    saver->step_end = saver->out.size + STEP_BYTES;
+    saver->is_behind = false;
+    if (shelf) {
+        kvr_table_sweep(&shelf->entries, &(uint64_t){cursor}, visit_for_path, saver);
+    }
+    if (saver->is_behind) {
+        return true;
+    }
     if (shelf && kvr_table_sweep(&shelf->entries, &cursor, visit, saver)) {
         saver->cursor = cursor;
         return true;

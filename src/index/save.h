@@ -20,11 +20,13 @@ typedef struct {
     kvr_table runs;  /* that have been written */
     kvr_table early; /* hashes that were dealt with ahead of the sweep */
     KVR_ARRAY(kvr_address) path;
+    size_t step_end; /* the size of `out` at which this step writes no more runs */
+    bool is_behind;  /* it has left some for the next */
 } kvr_rank_saver;
 
 void kvr_rank_saver_begin(kvr_rank_saver *saver, kvr_rank *rank);
 
-/* Writes up to about a thousand entries. Returns true while more are left. */
+/* Writes up to about a thousand entries, and 64 KB of runs. Returns true while more are left. */
 bool kvr_rank_saver_step(kvr_rank_saver *saver);
 
 void kvr_rank_saver_free(kvr_rank_saver *saver);

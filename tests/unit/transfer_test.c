@@ -94,6 +94,23 @@ TEST(two_saves_each_give_the_instant_at_which_they_began) {
     kvr_router_free(live.router);
 }
 
+TEST(no_step_writes_the_whole_tree) {
+    side live = open_side();
+    for (uint32_t seed = 0; seed < 4 * CHAINS; seed++) { /* half a megabyte of runs */
+        chain blocks = make_chain(seed);
+        send_to_rank(live, 0, stored(&blocks, 0, SCENE_BLOCKS));
+    }
+    kvr_saving *saving = kvr_saving_new(live.worker);
+    kvr_buf piece = {0};
+    for (bool more = true; more; piece.size = 0) {
+        more = kvr_saving_step(saving, &piece);
+        assert_in_range(piece.size, 0, 100 << 10);
+    }
+    kvr_saving_free(saving);
+    kvr_buf_free(&piece);
+    kvr_router_free(live.router);
+}
+
 TEST(a_save_outlives_a_restart_and_its_worker) {
     side live = filled_side();
     side copy = open_side();
@@ -156,6 +173,7 @@ TEST(a_restore_that_is_given_up_at_any_step_leaves_nothing) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_saves_each_give_the_instant_at_which_they_began),
+        cmocka_unit_test(no_step_writes_the_whole_tree),
         cmocka_unit_test(a_save_outlives_a_restart_and_its_worker),
         cmocka_unit_test(a_restore_shows_nothing_until_it_has_finished),
         cmocka_unit_test(a_restore_that_is_given_up_at_any_step_leaves_nothing),
