@@ -28,6 +28,11 @@ static inline bool kvr_text_starts(kvr_text text, const char *prefix) {
     return text.size >= size && kvr_text_equal((kvr_text){text.data, size}, kvr_text_of(prefix));
 }
 
+/* Drops UTF-8's byte order mark from the start, if it is there. */
+static inline kvr_text kvr_text_without_bom(kvr_text text) {
+    return kvr_text_starts(text, "\xef\xbb\xbf") ? (kvr_text){text.data + 3, text.size - 3} : text;
+}
+
 /* Ignores ASCII case. */
 bool kvr_text_is_nocase(kvr_text text, const char *string);
 

@@ -9,9 +9,7 @@
 
 static kvr_status keep_token(kvr_daemon *daemon, kvr_text token, const char *from,
                              kvr_error *error) {
-    if (kvr_text_starts(token, "\xef\xbb\xbf")) {
-        token = (kvr_text){token.data + 3, token.size - 3};
-    }
+    token = kvr_text_without_bom(token);
     while (token.size > 0 && isspace((unsigned char)token.data[token.size - 1])) {
         token.size--;
     }

@@ -221,8 +221,7 @@ static void drop_empty_pieces(kvr_order *order) {
 
 /* Python's reader passes over a byte order mark, so engines take a body that has one. */
 static void enter_body(kvr_json *json, kvr_text body) {
-    size_t skip = kvr_text_starts(body, "\xef\xbb\xbf") ? 3 : 0;
-    kvr_json_start(json, (kvr_text){body.data + skip, body.size - skip});
+    kvr_json_start(json, kvr_text_without_bom(body));
     kvr_json_object(json);
 }
 
