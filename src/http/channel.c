@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -106,6 +107,12 @@ size_t kvr_channel_unread(const kvr_channel *channel) {
 
 static void set_option(int fd, int level, int name, int value) {
     setsockopt(fd, level, name, &value, sizeof value);
+}
+
+bool kvr_descriptor_is_reserved(int fd) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+           (rlim_t)fd + 8 + limit.rlim_cur / 32 >= limit.rlim_cur;
 }
 
 void kvr_socket_tune(int fd) {

@@ -43,6 +43,10 @@ ssize_t kvr_channel_read(kvr_channel *channel, char *room, size_t size);
 /* How many bytes a read would bring now. */
 size_t kvr_channel_unread(const kvr_channel *channel);
 
+/* Whether it is among the last few that the process may open. HTTP leaves those to the rest: libzmq
+ * spins, or on ipc:// aborts, when it cannot accept an engine's connection. */
+bool kvr_descriptor_is_reserved(int fd);
+
 /* Turns Nagle's delay off, and finds a peer whose host has vanished within about a minute. A
  * listener's connections inherit both. */
 void kvr_socket_tune(int fd);

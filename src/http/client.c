@@ -246,6 +246,10 @@ static int open_socket(kvr_http_fetch *fetch, const kvr_place *place) {
     if (fd < 0) {
         return errno;
     }
+    if (kvr_descriptor_is_reserved(fd)) {
+        evutil_closesocket(fd);
+        return EMFILE;
+    }
     kvr_socket_tune(fd);
     socklen_t size = place->any.sa_family == AF_INET ? sizeof place->four : sizeof place->six;
     if (connect(fd, &place->any, size) != 0 && errno != EINPROGRESS) {

@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -92,9 +93,23 @@ static void admit(kvr_http_server *server, int fd) {
     }
 }
 
+/* The kernel gives out the lowest free descriptor, so a copy shows which one would come next. */
+static int accept_unreserved(int listener) {
+    int next = fcntl(listener, F_DUPFD_CLOEXEC, 0);
+    if (next < 0) {
+        return -1;
+    }
+    close(next);
+    if (kvr_descriptor_is_reserved(next)) {
+        errno = EMFILE;
+        return -1;
+    }
+    return accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+}
+
 /* Returns false once nobody is waiting, or nobody can be taken. */
 static bool accept_one(kvr_http_server *server) {
-    int fd = accept4(event_get_fd(server->listener), NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = accept_unreserved(event_get_fd(server->listener));
     if (fd >= 0) {
         admit(server, fd);
     } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {

@@ -170,7 +170,6 @@ describe("a daemon that has run out of descriptors", function()
     router:wait_for_log("no file descriptor")
     local cpu_s, until_s = metric("process_cpu_seconds_total"), process.now() + 1
     assert.equal(7, kept:request("POST", "/route", { model_name = "m", token_ids = {} }).json.score)
-    assert.matches("descriptors", kept:request("POST", "/register", newcomer).json.error)
     process.sleep(until_s - process.now()) -- what is measured is a time in which nothing happens
     assert.is_true(metric("process_cpu_seconds_total") - cpu_s < 0.2)
 
@@ -180,5 +179,24 @@ describe("a daemon that has run out of descriptors", function()
     process.wait_for(function() return router:metric("kvroute_http_connections") <= 2 end)
     assert.equal(201, router:request("POST", "/register", newcomer).status)
     assert.equal(0, router:metric("kvroute_policy_reloads_total"))
+  end)
+
+  it("still takes an engine that connects to a bound endpoint", function()
+    local router = scene.router({ prefix = { "prlimit", "--nofile=256" } })
+    local endpoint, prompt = "ipc://" .. process.temp_dir({}) .. "/events", events.prompt()
+    router:register({ instance_id = 1, endpoint = endpoint, bind = true, topic = "a" })
+    local kept = scene.connection(router)
+    for _ = 1, 300 do
+      scene.connection(router)
+    end
+    router:wait_for_log("no file descriptor")
+
+    local engine = scene.publisher({ connect = endpoint, topic = "a" })
+    engine:await_subscriber():send(events.stored(prompt))
+    local query = { model_name = "m", token_ids = prompt.tokens }
+    local hit = process.wait_for(function()
+      return kept:request("POST", "/query", query).json.instances["1"]
+    end)
+    assert.equal(#prompt.tokens, hit.gpu)
   end)
 end)
