@@ -34,7 +34,7 @@ function Daemon.start(options)
   end
   local child = process.spawn(argv, { env = options.env })
   local self = setmetatable({ process = child, pid = child.pid, token = options.token }, Daemon)
-  self.port = tonumber(child:wait_for_log("control port at http://%S+:(%d+)%D"))
+  self.port = tonumber(child:wait_for_log("control port at http://%S+:(%d+)%D", 120))
   self.proxy_port = tonumber(child:log():match("proxy at http://%S+:(%d+)%D"))
   self.url = "http://127.0.0.1:" .. self.port
   return self
