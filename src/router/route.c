@@ -92,7 +92,8 @@ static uint32_t guess_of(const inquiry *work, const kvr_worker *worker) {
     const kvr_guesses *guesses = &work->router->guesses;
     uint32_t by_tokens = kvr_guessed(guesses, worker->guesser, KVR_BY_TOKENS);
     uint64_t by_text = kvr_guessed(guesses, worker->guesser, KVR_BY_TEXT);
-    if (by_text == 0 || (work->request->prompt.token_count > 0 && !worker->guesser->blind)) {
+    if (by_text == 0 || work->text_tokens == 0 ||
+        (work->request->prompt.token_count > 0 && !worker->guesser->blind)) {
         return by_tokens;
     }
     return KVR_MAX(by_tokens,

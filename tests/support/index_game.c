@@ -48,7 +48,7 @@ typedef struct {
 } passage;
 
 static uint32_t choose(game *play, uint32_t options) {
-    return (uint32_t)kvr_read_uint(&play->moves, 1) % options;
+    return (uint32_t)kvr_read_uint(&play->moves, 1) % KVR_MAX(options, 1);
 }
 
 static bool rarely(game *play) {

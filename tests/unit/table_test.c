@@ -31,7 +31,7 @@ TEST(agrees_with_an_array_and_returns_its_memory) {
 }
 
 TEST(keys_with_one_home_bucket_are_found_after_its_counter_sticks) {
-    uint64_t keys[600];
+    uint64_t keys[600] = {0};
     kvr_table table = {0};
     for (uint64_t key = 0; table.count < KVR_COUNT(keys); key++) {
         if (kvr_table_spread(key) % 64 == 0) {
