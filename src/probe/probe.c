@@ -76,7 +76,8 @@ static void check_now(kvr_probe *probe) {
 static kvr_status read_key(kvr_probe *probe, kvr_error *error) {
     kvr_buf file = {0};
     kvr_status status = kvr_buf_read_file(&file, probe->options.key_file, MAX_KEY_BYTES, error);
-    const char *key = kvr_text_without_bom(kvr_text_of(kvr_buf_string(&file))).data;
+    const char *key = kvr_buf_string(&file);
+    key = kvr_text_without_bom((kvr_text){key, strlen(key)}).data;
     key += strspn(key, " \t\r\n");
     size_t size = strcspn(key, " \t\r\n");
     if (status == KVR_OK && (size == 0 || key[size + strspn(key + size, " \t\r\n")])) {
