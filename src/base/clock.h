@@ -5,10 +5,19 @@
 #include <sys/time.h>
 #include <time.h>
 
-static inline double kvr_now_s(void) {
+static inline double kvr_clock_s(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static inline double kvr_now_s(void) {
+    return kvr_clock_s(CLOCK_MONOTONIC);
+}
+
+/* The calling thread's CPU time. It costs a system call. */
+static inline double kvr_cpu_s(void) {
+    return kvr_clock_s(CLOCK_THREAD_CPUTIME_ID);
 }
 
 /* A delay, as libevent takes it. */

@@ -10,24 +10,18 @@ static const double READING_GAP_S = 250e-6;
 static const double LEAST_STALL_S = 0.001;
 static const double BOUNDS_S[] = {0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.3, 1};
 
-static double thread_cpu_s(void) {
-    struct timespec used;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-    return (double)used.tv_sec + (double)used.tv_nsec * 1e-9;
-}
-
 void kvr_stalls_start(kvr_stalls *stalls) {
     double now_s = kvr_now_s();
     *stalls = (kvr_stalls){.turn_end_s = now_s,
                            .reading_s = now_s,
-                           .cpu_s = thread_cpu_s(),
+                           .cpu_s = kvr_cpu_s(),
                            .histogram = {.bounds = BOUNDS_S, .bound_count = KVR_COUNT(BOUNDS_S)}};
 }
 
 void kvr_stalls_end_turn(kvr_stalls *stalls) {
     double now_s = kvr_now_s();
     if (now_s - stalls->reading_s >= READING_GAP_S) {
-        double cpu_s = thread_cpu_s();
+        double cpu_s = kvr_cpu_s();
         double turn_s = KVR_MIN(cpu_s - stalls->cpu_s, now_s - stalls->turn_end_s);
         stalls->longest_s = KVR_MAX(stalls->longest_s, turn_s);
         if (turn_s > LEAST_STALL_S) {

@@ -9,6 +9,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "policy/watched.h"
 
@@ -73,14 +74,8 @@ static bool may_jump_from(const ucontext_t *context) {
     return true;
 }
 
-static double cpu_s(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 static void inspect_call(const ucontext_t *context) {
-    double now_s = cpu_s();
+    double now_s = kvr_cpu_s();
     if (watch.seen_s == 0) {
         watch.seen_s = now_s;
     }

@@ -2,12 +2,10 @@
 #ifndef KVR_SUPPORT_STOPWATCH_H
 #define KVR_SUPPORT_STOPWATCH_H
 
-#include <time.h>
+#include "base/clock.h"
 
 static inline double cpu_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
+    return kvr_cpu_s() * 1e9;
 }
 
 #endif
