@@ -9,14 +9,8 @@ describe("the proxy's limits", function()
   local rig = Rig.new()
   after_each(function() rig:stop() end)
 
-  local function behind(steps, options)
-    local engine = rig:puppet({ [CHAT] = steps })
-    rig:serve(options)
-    return engine
-  end
-
   it("has no control route, and forwards no administrative one", function()
-    local engine = behind(OK)
+    local engine = rig:behind(OK)
     for _, path in ipairs({
       "/", "/register", "/workers", "/route", "/metrics", "/snapshot", "/reload", "/decisions",
       "/reset_prefix_cache", "/flush_cache", "/sleep", "/update_weights", "/server_info",
@@ -50,14 +44,14 @@ describe("the proxy's limits", function()
   end)
 
   it("refuses a body over the limit before it is sent, in OpenAI's shape", function()
-    behind(OK, { config = "{ max_body_mb = 1 }" })
+    rig:behind(OK, { config = "{ max_body_mb = 1 }" })
     local reply = rig:open(nil, CHAT, { ["content-length"] = 2 ^ 20 + 1 }):read()
     assert.equal(413, reply.status)
     assert.matches("over the limit of 1048576 bytes", reply.json.error.message)
   end)
 
   it("refuses long heads, deep nesting and long names", function()
-    behind(OK)
+    rig:behind(OK)
     assert.equal(431, rig:post("{}", CHAT, { cookie = ("x"):rep(2 ^ 16) }).status)
     assert.matches("nest", rig:post('{"messages":' .. ("["):rep(1e6)).json.error.message)
     local salted = rig:post(Rig.chat("Hi", { cache_salt = ("x"):rep(4097) }))
@@ -65,13 +59,13 @@ describe("the proxy's limits", function()
   end)
 
   it("takes a chat with more messages than it tells apart", function()
-    behind(OK)
+    rig:behind(OK)
     local messages = ('{"content":"a"},'):rep(100000)
     assert.equal(200, rig:post('{"messages":[' .. messages .. '{"content":"b"}]}').status)
   end)
 
   it("times out idle and slow clients, but not one whose engine is slow", function()
-    local engine = behind({ Puppet.HOLD, OK[1] }, { config = "{ idle_s = 0.5, slow_s = 0.5 }" })
+    local engine = rig:behind({ Puppet.HOLD, OK[1] }, { config = "{ idle_s = 0.5, slow_s = 0.5 }" })
     local patient = rig:open(Rig.chat("Hi"))
     engine:await(CHAT)
     local idle, slow = rig:connect(), rig:open(nil, CHAT, { ["content-length"] = 10 })
@@ -84,7 +78,7 @@ describe("the proxy's limits", function()
 
   it("drops a client that stops reading, and frees its engine", function()
     local flood = { bytes = Puppet.chunk(("x"):rep(2 ^ 15)), times = 1e6 }
-    local engine = behind({ Puppet.STREAM_HEAD, flood }, { config = "{ slow_s = 0.5 }" })
+    local engine = rig:behind({ Puppet.STREAM_HEAD, flood }, { config = "{ slow_s = 0.5 }" })
     rig:open(Rig.chat("Hi"))
 
     local connection = tostring(engine:await(CHAT).connection)
@@ -93,7 +87,7 @@ describe("the proxy's limits", function()
   end)
 
   it("outlives running out of descriptors, and blames no engine", function()
-    local engine = behind(OK, { prefix = { "prlimit", "--nofile=64" } })
+    local engine = rig:behind(OK, { prefix = { "prlimit", "--nofile=64" } })
     local clients = {}
     for i = 1, 80 do
       clients[i] = rig:connect()

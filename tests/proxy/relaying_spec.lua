@@ -9,16 +9,10 @@ describe("the proxy's relaying", function()
   local rig = Rig.new()
   after_each(function() rig:stop() end)
 
-  local function behind(steps, options)
-    local engine = rig:puppet({ [CHAT] = steps })
-    rig:serve(options)
-    return engine
-  end
-
   it("passes bodies byte for byte, both ways", function()
     local answer = '{ "z":1.50,\t"a" : "\\u00e9é", "n":18446744073709551616 }\n'
     local question = '\n{"messages" : [{"content":"\\ud83d\\ude00 é"}], "model":"\\u006d","x":1e0} '
-    local engine = behind({ Puppet.reply(answer, 201, "X-Engine: yes\r\n") })
+    local engine = rig:behind({ Puppet.reply(answer, 201, "X-Engine: yes\r\n") })
 
     local reply = rig:post(question, CHAT .. "?api-version=1&x=%20")
 
@@ -28,7 +22,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("passes a client's headers on, but not those of its connection", function()
-    local engine = behind({ Puppet.reply({}) })
+    local engine = rig:behind({ Puppet.reply({}) })
     rig:post(Rig.chat("Hi"), CHAT, {
       authorization = "Bearer k",
       traceparent = "00-1-2-01",
@@ -44,7 +38,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("takes a chunked body after 100 Continue", function()
-    local engine = behind({ Puppet.reply({}) })
+    local engine = rig:behind({ Puppet.reply({}) })
     local headers = { expect = "100-continue", ["transfer-encoding"] = "chunked" }
     local client = rig:open(nil, CHAT, headers)
     assert.equal(100, client:read_head().status)
@@ -55,7 +49,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("holds nothing of a stream back, even in the middle of an event or a chunk", function()
-    local engine = behind({
+    local engine = rig:behind({
       HEAD, "9\r\nda", HOLD, "ta: {}\n\r\n", HOLD, chunk("\n"), HOLD, Puppet.STREAM_END,
     })
     local client = rig:open(Rig.chat("Hi"))
@@ -70,14 +64,14 @@ describe("the proxy's relaying", function()
 
   it("relays a stream that only the connection's close ends", function()
     local body = EVENT .. "data: [DONE]\n\n"
-    behind({ "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n", body, Puppet.CLOSE })
+    rig:behind({ "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n", body, Puppet.CLOSE })
     local reply = rig:post(Rig.chat("Hi"))
     assert.same({ body, true }, { reply.body, reply.complete })
   end)
 
   it("makes the engine wait for a slow reader, and loses nothing", function()
     local PIECE, TIMES = ("x"):rep(2 ^ 15), 2048
-    local engine = behind({ HEAD, { bytes = chunk(PIECE), times = TIMES }, Puppet.STREAM_END })
+    local engine = rig:behind({ HEAD, { bytes = chunk(PIECE), times = TIMES }, Puppet.STREAM_END })
     local client = rig:open(Rig.chat("Hi"))
     client:read_head()
 
@@ -103,7 +97,7 @@ describe("the proxy's relaying", function()
     ["in the middle of a stream"] = { HEAD, chunk(EVENT), HOLD },
   }) do
     it("cancels the engine's work if the client leaves " .. name, function()
-      local engine = behind(steps)
+      local engine = rig:behind(steps)
       local client = rig:open(Rig.chat("Hi"))
       engine:await(CHAT)
       client:close()
@@ -127,7 +121,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("reuses a connection to the engine, and then closes it by itself", function()
-    local engine = behind({ Puppet.reply({}) })
+    local engine = rig:behind({ Puppet.reply({}) })
     rig:post(Rig.chat("One"))
     rig:post(Rig.chat("Two"))
 
@@ -137,7 +131,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("sends a request again if its pooled connection was stale", function()
-    local engine = behind({ Puppet.reply({}), Puppet.CLOSE_AT_NEXT_REQUEST })
+    local engine = rig:behind({ Puppet.reply({}), Puppet.CLOSE_AT_NEXT_REQUEST })
     for _ = 1, 3 do
       assert.equal(200, rig:post(Rig.chat("Hi")).status)
     end
@@ -156,7 +150,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("lets a stream finish after SIGTERM", function()
-    local engine = behind({ HEAD, chunk(EVENT), HOLD, chunk(EVENT), Puppet.STREAM_END })
+    local engine = rig:behind({ HEAD, chunk(EVENT), HOLD, chunk(EVENT), Puppet.STREAM_END })
     local client = rig:open(Rig.chat("Hi"))
     local head = client:read_head()
 
@@ -170,7 +164,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("cuts a stream that outlasts the shutdown's deadline", function()
-    behind({ HEAD, chunk(EVENT), HOLD }, { "--shutdown-timeout", "0.1" })
+    rig:behind({ HEAD, chunk(EVENT), HOLD }, { "--shutdown-timeout", "0.1" })
     local client = rig:open(Rig.chat("Hi"))
     local head = client:read_head()
     rig.router:signal("TERM")
@@ -180,7 +174,7 @@ describe("the proxy's relaying", function()
   end)
 
   it("lets a stream finish on a worker that is removed", function()
-    local engine = behind({ HEAD, chunk(EVENT), HOLD, chunk(EVENT), Puppet.STREAM_END })
+    local engine = rig:behind({ HEAD, chunk(EVENT), HOLD, chunk(EVENT), Puppet.STREAM_END })
     local client = rig:open(Rig.chat("Hi"))
     local head = client:read_head()
 

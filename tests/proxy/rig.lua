@@ -101,6 +101,13 @@ function Rig:serve(options)
   return self.router
 end
 
+--- Serves one puppet that answers chats with `steps`, and returns it.
+function Rig:behind(steps, options)
+  local engine = self:puppet({ [Rig.CHAT] = steps })
+  self:serve(options)
+  return engine
+end
+
 --- Starts `count` simulated engines and the router. Returns the engines.
 function Rig:fleet(count, settings, options)
   for _ = 1, count do
