@@ -39,7 +39,7 @@ find_library(HTTP_PARSER http_parser REQUIRED)
 
 # The library opens no socket. Everything else under src/ belongs to the executable.
 file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*.c)
-set(library_pattern "^src/(base|wire|index|policy|router|relay)/")
+set(library_pattern "^src/core/")
 foreach(source IN LISTS all_sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
   if(path MATCHES ${library_pattern})
@@ -53,7 +53,7 @@ endforeach()
 
 file(GLOB_RECURSE assets CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
      lua/* policies/*.lua src/*)
-list(FILTER assets INCLUDE REGEX "^(lua/|policies/|src/[^/]+/assets/)")
+list(FILTER assets INCLUDE REGEX "^(lua/|policies/|src/.+/assets/)")
 list(FILTER assets EXCLUDE REGEX "^policies/.*_spec\\.lua$")
 add_custom_command(
   OUTPUT assets.c
@@ -68,7 +68,7 @@ add_library(kvr_core STATIC ${library_sources} assets.c)
 target_include_directories(kvr_core PUBLIC src)
 target_link_libraries(kvr_core PUBLIC ${MSGPACK_LIBRARY} PkgConfig::LUAJIT PkgConfig::XXHASH
                       Threads::Threads ${CMAKE_DL_LIBS} m)
-set_source_files_properties(src/base/status.c PROPERTIES
+set_source_files_properties(src/core/base/status.c PROPERTIES
                             COMPILE_DEFINITIONS KVR_VERSION="${PROJECT_VERSION}")
 
 add_library(kvr_shared SHARED $<TARGET_OBJECTS:kvr_core>)

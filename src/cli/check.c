@@ -4,14 +4,14 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "base/log.h"
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
-#include "config/config.h"
-#include "policy/inspect.h"
-#include "policy/sources.h"
-#include "policy/watchdog.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/policy/inspect.h"
+#include "core/policy/sources.h"
+#include "core/policy/watchdog.h"
+#include "daemon/config/config.h"
 
 /* As a compiler would, so that editors can jump to the line. */
 static void complain(const char *prefix, const char *message) {

@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
-#include "demo/demo.h"
+#include "sim/demo/demo.h"
 
 int kvr_command_demo(int argc, char **argv) {
     bool keep = false;

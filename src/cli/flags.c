@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/log.h"
-#include "base/text.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
 
 enum { HELP_COLUMN = 30 };
 

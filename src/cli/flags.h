@@ -2,7 +2,7 @@
 #ifndef KVR_CLI_FLAGS_H
 #define KVR_CLI_FLAGS_H
 
-#include "base/array.h"
+#include "core/base/array.h"
 #include "kvroute.h"
 
 enum { KVR_EXIT_FAILURE = 1, KVR_EXIT_USAGE = 2 };

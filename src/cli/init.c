@@ -6,11 +6,11 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "base/assets.h"
-#include "base/buf.h"
-#include "base/status.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "core/base/assets.h"
+#include "core/base/buf.h"
+#include "core/base/status.h"
 
 static const struct {
     const char *name;

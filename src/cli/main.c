@@ -1,9 +1,9 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "core/base/text.h"
 
 static const struct {
     const char *name;

@@ -3,16 +3,16 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/log.h"
-#include "base/status.h"
-#include "base/text.h"
-#include "base/timer.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "cli/streams.h"
-#include "source/publisher.h"
-#include "source/source.h"
+#include "core/base/clock.h"
+#include "core/base/log.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/base/timer.h"
+#include "fleet/events/publisher.h"
+#include "fleet/events/source.h"
 
 enum { MAX_INPUTS = 64, MAX_LOGGED_REASONS = 16, LINGER_MS = 1000 };
 

@@ -3,9 +3,9 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
+#include "core/policy/watchdog.h"
 #include "daemon/daemon.h"
 #include "daemon/watcher.h"
-#include "policy/watchdog.h"
 
 enum { MOST_FLAGS = 64 };
 

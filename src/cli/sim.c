@@ -4,16 +4,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/assets.h"
-#include "base/bounds.h"
-#include "base/log.h"
-#include "base/status.h"
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
-#include "policy/watchdog.h"
-#include "sim/chats.h"
-#include "sim/replay.h"
+#include "core/base/assets.h"
+#include "core/base/bounds.h"
+#include "core/base/log.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
+#include "sim/replay/replay.h"
+#include "sim/workload/generate.h"
 
 static const char DEFAULT_POLICY[] = "default";
 

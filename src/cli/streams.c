@@ -2,11 +2,11 @@
 
 #include <signal.h>
 
-#include "base/array.h"
-#include "base/log.h"
-#include "base/status.h"
-#include "base/timer.h"
 #include "cli/flags.h"
+#include "core/base/array.h"
+#include "core/base/log.h"
+#include "core/base/status.h"
+#include "core/base/timer.h"
 
 static void on_signal(evutil_socket_t number, short what, void *base) {
     (void)number, (void)what;

@@ -2,7 +2,7 @@
 #ifndef KVR_CLI_STREAMS_H
 #define KVR_CLI_STREAMS_H
 
-#include "source/sockets.h"
+#include "io/zmq/sockets.h"
 
 typedef struct {
     struct event_base *base;

@@ -7,16 +7,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/log.h"
-#include "base/status.h"
-#include "base/text.h"
-#include "base/timer.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 #include "cli/streams.h"
 #include "cli/tap_print.h"
-#include "policy/watchdog.h"
-#include "source/source.h"
+#include "core/base/log.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/base/timer.h"
+#include "core/policy/watchdog.h"
+#include "fleet/events/source.h"
 
 static const double TICK_S = 0.25;
 static const double PATIENCE_S = 3;

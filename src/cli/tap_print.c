@@ -2,10 +2,10 @@
 
 #include <inttypes.h>
 
-#include "base/array.h"
-#include "base/log.h"
-#include "base/text.h"
-#include "json/writer.h"
+#include "core/base/array.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "io/json/writer.h"
 
 enum { RECORDING_VERSION = 1, PLAIN_HASHES = 2 };
 

@@ -3,7 +3,7 @@
 #ifndef KVR_CLI_TAP_PRINT_H
 #define KVR_CLI_TAP_PRINT_H
 
-#include "base/buf.h"
+#include "core/base/buf.h"
 
 typedef struct {
     bool json;

@@ -5,14 +5,14 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-#include "base/clock.h"
-#include "base/hash.h"
-#include "base/status.h"
-#include "base/text.h"
-#include "daemon/control.h"
+#include "core/base/clock.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
 #include "daemon/logging.h"
 #include "daemon/loop.h"
-#include "policy/watchdog.h"
+#include "ports/control/handlers.h"
 
 static uint64_t random_id(void) {
     uint64_t id;

@@ -2,7 +2,7 @@
 #ifndef KVR_DAEMON_DAEMON_H
 #define KVR_DAEMON_DAEMON_H
 
-#include "config/config.h"
+#include "daemon/config/config.h"
 
 /* Serves until SIGTERM or SIGINT. `config` is what `origin` gave when its file had the stamp
  * `config_stamp`, from kvr_watcher_stamp. False, after a log line, if it could not start or could

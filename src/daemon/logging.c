@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "base/log.h"
-#include "base/text.h"
-#include "json/writer.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "io/json/writer.h"
 
 enum { TIME_BYTES = 48 };
 

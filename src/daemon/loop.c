@@ -3,10 +3,10 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "base/status.h"
-#include "base/timer.h"
-#include "daemon/control.h"
+#include "core/base/status.h"
+#include "core/base/timer.h"
 #include "fleet/warnings.h"
+#include "ports/control/handlers.h"
 
 static const double TICK_S = 0.1;
 

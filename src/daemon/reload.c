@@ -1,10 +1,10 @@
 /* Swaps in what the watcher has loaded, and answers those who asked for it. */
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/status.h"
-#include "daemon/control.h"
-#include "router/swap.h"
+#include "core/base/clock.h"
+#include "core/base/status.h"
+#include "core/router/swap.h"
+#include "ports/control/handlers.h"
 
 static const char *const subject_names[] = {"policy", "shadow policy", "configuration"};
 

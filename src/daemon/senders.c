@@ -1,10 +1,10 @@
 /* Engines that connect out, as llm-d deploys them. Each names itself in its topic: kv@POD@MODEL. */
 #include <inttypes.h>
 
-#include "base/clock.h"
-#include "base/cut.h"
-#include "base/status.h"
-#include "daemon/control.h"
+#include "core/base/clock.h"
+#include "core/base/cut.h"
+#include "core/base/status.h"
+#include "ports/control/handlers.h"
 
 /* Pods come and go under new names, and nothing else says that one has gone. */
 enum { GONE_S = 60 };

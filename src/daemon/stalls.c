@@ -1,7 +1,7 @@
 #include "daemon/stalls.h"
 
-#include "base/array.h"
-#include "base/clock.h"
+#include "core/base/array.h"
+#include "core/base/clock.h"
 
 /* The CPU clock costs a system call, so short turns share one reading. A turn can therefore be
  * charged with this much of those before it. */

@@ -5,7 +5,7 @@
 #ifndef KVR_DAEMON_STALLS_H
 #define KVR_DAEMON_STALLS_H
 
-#include "base/prom.h"
+#include "core/base/prom.h"
 
 typedef struct {
     double turn_end_s;

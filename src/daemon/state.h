@@ -2,16 +2,16 @@
 #ifndef KVR_DAEMON_STATE_H
 #define KVR_DAEMON_STATE_H
 
-#include "base/log.h"
-#include "base/prom.h"
+#include "core/base/log.h"
+#include "core/base/prom.h"
 #include "daemon/stalls.h"
 #include "daemon/watcher.h"
-#include "discovery/discovery.h"
-#include "proxy/proxy.h"
-#include "replica/replica.h"
-#include "source/source.h"
-#include "status/history.h"
-#include "json/reader.h"
+#include "fleet/discovery/discovery.h"
+#include "fleet/events/source.h"
+#include "ha/replica.h"
+#include "io/json/reader.h"
+#include "ports/control/status/history.h"
+#include "ports/proxy/proxy.h"
 
 enum { KVR_MAX_ROUTES = 32, KVR_STATUS_CLASSES = 6 };
 

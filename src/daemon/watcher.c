@@ -9,10 +9,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/hash.h"
-#include "base/status.h"
-#include "base/timer.h"
-#include "policy/watchdog.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
+#include "core/base/timer.h"
+#include "core/policy/watchdog.h"
 
 enum {
     POLL_NS = 100 * 1000 * 1000,

@@ -6,7 +6,7 @@
 #ifndef KVR_DAEMON_WATCHER_H
 #define KVR_DAEMON_WATCHER_H
 
-#include "config/config.h"
+#include "daemon/config/config.h"
 
 struct event_base;
 typedef struct kvr_watcher kvr_watcher;

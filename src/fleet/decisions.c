@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "core/base/text.h"
 
 enum { DEFAULT_COUNT = 1024, CANDIDATES_EACH = 32 };
 

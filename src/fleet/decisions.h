@@ -3,8 +3,8 @@
 #ifndef KVR_FLEET_DECISIONS_H
 #define KVR_FLEET_DECISIONS_H
 
-#include "base/array.h"
-#include "base/buf.h"
+#include "core/base/array.h"
+#include "core/base/buf.h"
 
 enum { KVR_DECISION_ID_BYTES = 17 }; /* 16 hex digits and a terminator */
 

@@ -1,10 +1,10 @@
 /* Turns what an engine says about itself into the state of its members. */
 #include <stdlib.h>
 
-#include "base/clock.h"
-#include "base/status.h"
+#include "core/base/clock.h"
+#include "core/base/status.h"
 #include "fleet/internal.h"
-#include "probe/probe.h"
+#include "fleet/probe/probe.h"
 
 static bool model_was_given(const kvr_instance *instance) {
     for (size_t i = 0; i < instance->specs.count; i++) {

@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/bounds.h"
-#include "base/sorted.h"
-#include "base/status.h"
-#include "base/timer.h"
+#include "core/base/bounds.h"
+#include "core/base/sorted.h"
+#include "core/base/status.h"
+#include "core/base/timer.h"
 #include "fleet/internal.h"
 
 static void on_departure_timer(evutil_socket_t fd, short what, void *fleet) {

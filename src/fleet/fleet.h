@@ -7,7 +7,7 @@
 #ifndef KVR_FLEET_FLEET_H
 #define KVR_FLEET_FLEET_H
 
-#include "base/list.h"
+#include "core/base/list.h"
 #include "fleet/spec.h"
 
 struct event_base;

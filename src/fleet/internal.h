@@ -2,9 +2,9 @@
 #ifndef KVR_FLEET_INTERNAL_H
 #define KVR_FLEET_INTERNAL_H
 
-#include "base/log.h"
+#include "core/base/log.h"
+#include "fleet/events/source.h"
 #include "fleet/warnings.h"
-#include "source/source.h"
 
 /* What an instance's `specs` really point to. */
 typedef struct {

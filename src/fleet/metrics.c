@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "base/clock.h"
+#include "core/base/clock.h"
 #include "fleet/internal.h"
 
 #define RANK_LABELS(member)                                                                        \

@@ -2,7 +2,7 @@
 #ifndef KVR_FLEET_METRICS_H
 #define KVR_FLEET_METRICS_H
 
-#include "base/prom.h"
+#include "core/base/prom.h"
 #include "fleet/fleet.h"
 
 /* A family that has samples for each instance. A large fleet's are written a few at a time. */

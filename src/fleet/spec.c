@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#include "base/bounds.h"
-#include "base/cut.h"
-#include "base/hash.h"
-#include "base/sorted.h"
-#include "base/status.h"
-#include "http/address.h"
-#include "source/sockets.h"
+#include "core/base/bounds.h"
+#include "core/base/cut.h"
+#include "core/base/hash.h"
+#include "core/base/sorted.h"
+#include "core/base/status.h"
+#include "io/net/address.h"
+#include "io/zmq/sockets.h"
 
 /* A derived id has at most 14 digits, which every JSON and Lua reader keeps exact. */
 enum { DERIVED_ID_BITS = 46 };

@@ -3,8 +3,8 @@
 #ifndef KVR_FLEET_SPEC_H
 #define KVR_FLEET_SPEC_H
 
-#include "base/array.h"
-#include "fleet/fields.h"
+#include "core/base/array.h"
+#include "io/options/fields.h"
 
 /* Who asked for a worker, and so who may take it away again. */
 typedef enum {

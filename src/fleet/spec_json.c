@@ -1,9 +1,9 @@
 /* A registration as JSON: the body of POST /register, and its form in a snapshot. */
-#include "base/status.h"
-#include "base/text.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
 #include "fleet/spec.h"
-#include "json/reader.h"
-#include "json/writer.h"
+#include "io/json/reader.h"
+#include "io/json/writer.h"
 
 enum { MOST_SEARCHED = 64 }; /* members, for a slip */
 

@@ -1,6 +1,6 @@
 /* Keeps the fleet in step with a declared list, such as the configuration's or a DNS name's. */
-#include "base/status.h"
-#include "base/timer.h"
+#include "core/base/status.h"
+#include "core/base/timer.h"
 #include "fleet/internal.h"
 
 static const double DEPARTURE_POLL_S = 0.1;

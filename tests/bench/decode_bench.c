@@ -2,12 +2,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/buf.h"
-#include "base/clock.h"
-#include "base/hash.h"
-#include "base/text.h"
-#include "wire/decoder.h"
+#include "core/base/array.h"
+#include "core/base/buf.h"
+#include "core/base/clock.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "core/wire/decoder.h"
 
 enum { BATCHES = 64, BLOCKS = 512, MAX_BLOCK_SIZE = 16, VOCABULARY = 128000, ROUNDS = 40 };
 

@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/hash.h"
+#include "core/base/hash.h"
+#include "io/json/kernels.h"
+#include "io/json/writer.h"
 #include "support/stopwatch.h"
-#include "json/kernels.h"
-#include "json/writer.h"
 
 /* Enough distinct input that the branch predictor cannot learn it. */
 enum { ITEMS = 1 << 17, ROUNDS = 40, VOCABULARY = 150000 };

@@ -3,11 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/hash.h"
-#include "base/text.h"
-#include "policy/policy.h"
-#include "policy/watchdog.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "core/policy/policy.h"
+#include "core/policy/watchdog.h"
 #include "support/policies.h"
 #include "support/stopwatch.h"
 

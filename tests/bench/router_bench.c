@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/text.h"
-#include "policy/watchdog.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
 #include "support/scene.h"
 #include "support/stopwatch.h"
 #include "support/traffic.h"

@@ -7,12 +7,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/text.h"
-#include "policy/watchdog.h"
-#include "replica/replica.h"
-#include "source/publisher.h"
-#include "source/source.h"
+#include "core/base/clock.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
+#include "fleet/events/publisher.h"
+#include "fleet/events/source.h"
+#include "ha/replica.h"
 #include "support/scene.h"
 #include "support/stopwatch.h"
 #include "support/traffic.h"

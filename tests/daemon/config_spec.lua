@@ -256,7 +256,8 @@ describe("the configuration", function()
 
   it("is documented, key by key and flag by flag", function()
     local manual, count = process.read_file("docs/operating.md"), 0
-    local tables = process.read_file("src/config/config.c") .. process.read_file("src/fleet/spec.c")
+    local tables = process.read_file("src/daemon/config/config.c")
+      .. process.read_file("src/fleet/spec.c")
     for key in tables:gmatch('{%u+%("?([%l_]+)"?[,)]') do
       count = count + 1
       assert(manual:find("`" .. key .. "`", 1, true), key)

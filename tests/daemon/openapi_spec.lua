@@ -14,7 +14,7 @@ describe("docs/openapi.json", function()
 
   it("lists the daemon's routes and no others, as does the manual", function()
     local served, documented = {}, {}
-    for method, path in process.read_file("src/daemon/control.c"):gmatch('{"(%u+)", "([^"]+)"') do
+    for method, path in process.read_file("src/ports/control/routes.c"):gmatch('{"(%u+)", "([^"]+)"') do
       served[#served + 1] = method .. " " .. path
     end
     for path, item in pairs(openapi.document.paths) do

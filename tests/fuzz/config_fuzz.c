@@ -1,6 +1,6 @@
 /* The configuration reader: it accepts a file, or refuses it under the file's name. */
-#include "base/text.h"
-#include "config/script.h"
+#include "core/base/text.h"
+#include "daemon/config/script.h"
 #include "support/fuzzing.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

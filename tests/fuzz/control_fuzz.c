@@ -1,8 +1,8 @@
 /* What the control port reads of a request. The input's lines are the query string, three headers
  * and the body. Every refusal must be JSON, and only the token itself may pass for the token. */
-#include "base/cut.h"
-#include "daemon/body.h"
+#include "core/base/cut.h"
 #include "daemon/loop.h"
+#include "ports/control/body.h"
 #include "support/fuzzing.h"
 
 static void ignore_log(void *context, kvr_log_level level, const char *message) {

@@ -1,9 +1,9 @@
 /* What an engine says about itself: its models, event sources, tokens, load and metrics text. */
 #include <math.h>
 
-#include "probe/facts.h"
-#include "probe/load.h"
-#include "probe/tokens.h"
+#include "fleet/engines/facts.h"
+#include "fleet/probe/load.h"
+#include "fleet/probe/tokens.h"
 #include "support/fuzzing.h"
 
 static bool is_figure(double value, double most) {

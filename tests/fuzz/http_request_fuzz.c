@@ -1,8 +1,8 @@
 /* A client's bytes: the same requests come out however they are cut, and one that is passed on
  * reads as one request with the same headers. */
-#include "base/array.h"
-#include "base/text.h"
-#include "http/inbox.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "io/http/inbox.h"
 #include "support/fuzzing.h"
 
 enum { MAX_BODY_BYTES = 2048 };

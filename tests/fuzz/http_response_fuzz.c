@@ -1,7 +1,7 @@
 /* A server's bytes: the same response comes out however they are cut, streamed or not. */
-#include "base/array.h"
-#include "base/text.h"
-#include "http/response.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "io/http/response.h"
 #include "support/fuzzing.h"
 
 typedef struct {

@@ -2,9 +2,9 @@
  * a store's URL. */
 #include <stdlib.h>
 
-#include "base/text.h"
-#include "replica/load_report.h"
-#include "replica/store_url.h"
+#include "core/base/text.h"
+#include "ha/shared_load/load_report.h"
+#include "ha/shared_load/store_url.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

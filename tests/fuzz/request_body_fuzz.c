@@ -2,9 +2,9 @@
  * finds there. */
 #include <jansson.h>
 
-#include "base/bounds.h"
-#include "base/text.h"
-#include "proxy/order.h"
+#include "core/base/bounds.h"
+#include "core/base/text.h"
+#include "ports/proxy/order.h"
 #include "support/fuzzing.h"
 
 static bool is_within(kvr_text part, kvr_text whole) {

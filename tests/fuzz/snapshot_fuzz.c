@@ -2,8 +2,8 @@
  * is restored must take queries and events, be saved again, and leave nothing behind. */
 #include <stdlib.h>
 
-#include "base/text.h"
-#include "replica/snapshot.h"
+#include "core/base/text.h"
+#include "ha/snapshot/snapshot.h"
 #include "support/scene.h"
 
 enum { CHECKSUM_BYTES = 8, INDEX_BYTES = 256 << 20 };

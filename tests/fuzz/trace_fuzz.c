@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "sim/trace.h"
+#include "sim/workload/trace.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -1,8 +1,8 @@
 /* An engine's reply or stream: what is picked from it does not depend on how it is cut. */
 #include <math.h>
 
-#include "base/array.h"
-#include "proxy/usage.h"
+#include "core/base/array.h"
+#include "dispatch/usage.h"
 #include "support/fuzzing.h"
 
 static kvr_usage_scan scan(kvr_text input, size_t piece, kvr_api api, bool wants_ending) {

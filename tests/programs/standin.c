@@ -6,11 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/status.h"
-#include "base/text.h"
-#include "demo/standin/ask.h"
-#include "demo/standin/rank.h"
-#include "json/writer.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "io/json/writer.h"
+#include "sim/mock_engine/rank.h"
+#include "sim/mock_engine/request.h"
 
 static kvr_standin *engine;
 static kvr_standin_settings settings;

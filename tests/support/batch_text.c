@@ -5,7 +5,7 @@
 #include <msgpack.h>
 #include <stdlib.h>
 
-#include "base/text.h"
+#include "core/base/text.h"
 #include "support/unit.h"
 
 void unhex(kvr_buf *out, const char *digits) {

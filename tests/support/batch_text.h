@@ -2,7 +2,7 @@
 #ifndef KVR_SUPPORT_BATCH_TEXT_H
 #define KVR_SUPPORT_BATCH_TEXT_H
 
-#include "base/buf.h"
+#include "core/base/buf.h"
 
 /* Appends the msgpack of `json`, which uses ' for its quotes. The string "bin:HEX" becomes bytes,
  * and "u64:DIGITS" an integer too large for JSON. */

@@ -3,7 +3,7 @@
 --   local engine = Engine.start({ ranks = 2, token_ms = 5 })
 --   finally(function() engine:stop() end)
 --
--- The settings are those of src/demo/standin/standin.h, with `host` and `port` for its address.
+-- The settings are those of src/sim/mock_engine/mock_engine.h, with `host` and `port` for its address.
 
 local http = require("tests.support.http")
 local process = require("tests.support.process")

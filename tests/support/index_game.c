@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "base/status.h"
-#include "base/text.h"
-#include "index/restore.h"
-#include "index/save.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/index/restore.h"
+#include "core/index/save.h"
 #include "support/naive.h"
 #include "support/scene.h"
 

@@ -3,9 +3,9 @@
 #include <jansson.h>
 #include <stdlib.h>
 
-#include "base/text.h"
-#include "json/kernels.h"
-#include "json/writer.h"
+#include "core/base/text.h"
+#include "io/json/kernels.h"
+#include "io/json/writer.h"
 
 typedef struct {
     kvr_json json;

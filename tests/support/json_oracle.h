@@ -1,4 +1,4 @@
-/* json_oracle.h: holding src/json to jansson, and its kernels to the plain cursor, on any input.
+/* json_oracle.h: holding src/io/json to jansson, and its kernels to the plain cursor, on any input.
  * Each returns NULL, or the disagreement. */
 #ifndef KVR_SUPPORT_JSON_ORACLE_H
 #define KVR_SUPPORT_JSON_ORACLE_H

@@ -4,8 +4,8 @@
 
 #include <event2/event.h>
 
-#include "base/buf.h"
-#include "base/clock.h"
+#include "core/base/buf.h"
+#include "core/base/clock.h"
 #include "support/unit.h"
 
 /* Runs the loop until `condition` holds, and fails the test if that takes too long. */

@@ -5,7 +5,7 @@
 #ifndef KVR_SUPPORT_NAIVE_H
 #define KVR_SUPPORT_NAIVE_H
 
-#include "index/change.h"
+#include "core/index/change.h"
 
 enum {
     NAIVE_PROMPTS = 4,

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/hash.h"
-#include "policy/state.h"
+#include "core/base/hash.h"
+#include "core/policy/state.h"
 
 kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
                              kvr_error *error) {

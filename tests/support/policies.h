@@ -2,7 +2,7 @@
 #ifndef KVR_SUPPORT_POLICIES_H
 #define KVR_SUPPORT_POLICIES_H
 
-#include "policy/policy.h"
+#include "core/policy/policy.h"
 
 /* Loads a temporary directory that holds one file. */
 kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,

@@ -1,7 +1,7 @@
 #include "support/scene.h"
 
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
 
 chain make_chain(uint32_t seed) {
     chain blocks;

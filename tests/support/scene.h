@@ -2,8 +2,8 @@
 #ifndef KVR_SUPPORT_SCENE_H
 #define KVR_SUPPORT_SCENE_H
 
-#include "base/array.h"
-#include "base/buf.h"
+#include "core/base/array.h"
+#include "core/base/buf.h"
 
 enum { SCENE_BLOCK = 4, SCENE_BLOCKS = 256, SCENE_TOKENS = SCENE_BLOCK * SCENE_BLOCKS };
 

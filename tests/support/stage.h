@@ -2,7 +2,7 @@
 #ifndef KVR_SUPPORT_STAGE_H
 #define KVR_SUPPORT_STAGE_H
 
-#include "base/text.h"
+#include "core/base/text.h"
 #include "support/policies.h"
 #include "support/scene.h"
 #include "support/unit.h"

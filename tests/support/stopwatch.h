@@ -2,7 +2,7 @@
 #ifndef KVR_SUPPORT_STOPWATCH_H
 #define KVR_SUPPORT_STOPWATCH_H
 
-#include "base/clock.h"
+#include "core/base/clock.h"
 
 static inline double cpu_ns(void) {
     return kvr_cpu_s() * 1e9;

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
 
 enum { BLOCK_TOKENS = 16, WINDOW_TOKENS = 1024, STATE_BLOCKS = 32, VOCABULARY = 128000 };
 

@@ -3,12 +3,12 @@
 #include <msgpack.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "core/wire/decoder.h"
+#include "core/wire/fields.h"
+#include "core/wire/integers.h"
 #include "support/batch_text.h"
-#include "wire/decoder.h"
-#include "wire/fields.h"
-#include "wire/integers.h"
 
 static bool same_item(kvr_item a, kvr_item b) {
     bool has_bits = a.type >= KVR_ITEM_UNSIGNED && a.type <= KVR_ITEM_FLOAT;

@@ -1,9 +1,9 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "base/array.h"
-#include "base/hash.h"
-#include "policy/arena.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/policy/vm_arena.h"
 #include "support/unit.h"
 
 enum { ARENA_BYTES = 1 << 20, BLOCKS = 200 };

@@ -1,9 +1,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/hash.h"
-#include "base/text.h"
-#include "engine/scheduler.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "sim/model/scheduler.h"
 #include "support/unit.h"
 
 enum { BLOCK = 2, LONGEST = 16 };

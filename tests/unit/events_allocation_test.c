@@ -1,6 +1,6 @@
 /* Fails each allocation in turn, from a message's bytes through the relay to its output's. */
-#include "base/array.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
 #include "support/batch_text.h"
 #include "support/failing_alloc.h"
 #include "support/unit.h"

@@ -1,9 +1,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/array.h"
-#include "base/text.h"
-#include "http/client.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "io/http/client.h"
 #include "support/loopback.h"
 
 static struct world {

@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/array.h"
-#include "base/text.h"
-#include "http/server.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "io/http/server.h"
 #include "support/loopback.h"
 
 static struct world {

@@ -1,7 +1,7 @@
-#include "base/array.h"
-#include "base/text.h"
-#include "http/address.h"
-#include "http/headers.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "io/http/headers.h"
+#include "io/net/address.h"
 #include "support/unit.h"
 
 static kvr_url url_of(const char *text) {

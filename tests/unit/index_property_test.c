@@ -1,4 +1,4 @@
-#include "base/hash.h"
+#include "core/base/hash.h"
 #include "support/index_game.h"
 #include "support/unit.h"
 

@@ -1,8 +1,8 @@
 /* The index's own entry points, as an embedder calls them. */
 #include <stdlib.h>
 
-#include "base/bounds.h"
-#include "base/text.h"
+#include "core/base/bounds.h"
+#include "core/base/text.h"
 #include "support/scene.h"
 #include "support/unit.h"
 

@@ -1,12 +1,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "io/json/kernels.h"
+#include "io/json/writer.h"
 #include "support/json_oracle.h"
 #include "support/unit.h"
-#include "json/kernels.h"
-#include "json/writer.h"
 
 static kvr_json *cursor(const char *text) {
     static kvr_json json;

@@ -1,5 +1,5 @@
 /* The matching rules that the property test's model leaves out, and the settings. */
-#include "base/bounds.h"
+#include "core/base/bounds.h"
 #include "support/stage.h"
 
 static kvr_event full(kvr_event event) {

@@ -1,6 +1,6 @@
 /* Loading and using a policy survives each failed allocation, in C and in Lua. */
-#include "base/text.h"
-#include "policy/watchdog.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
 #include "support/failing_alloc.h"
 #include "support/policies.h"
 #include "support/unit.h"

@@ -1,9 +1,9 @@
 /* The default hooks compile and make no garbage. Code that LuaJIT leaves to its interpreter shows
  * as garbage, since the interpreter boxes every struct that it reads. */
-#include "base/array.h"
-#include "base/text.h"
-#include "policy/state.h"
-#include "policy/watchdog.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "core/policy/state.h"
+#include "core/policy/watchdog.h"
 #include "support/policies.h"
 #include "support/unit.h"
 

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/array.h"
-#include "base/text.h"
-#include "policy/watchdog.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
+#include "core/policy/watchdog.h"
 #include "support/policies.h"
 #include "support/unit.h"
 

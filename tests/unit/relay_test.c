@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
 #include "support/batch_text.h"
 #include "support/unit.h"
 

@@ -1,10 +1,10 @@
 /* The small formats that replicas read: load reports, and the store's URL. */
 #include <stdlib.h>
 
-#include "base/bounds.h"
-#include "base/text.h"
-#include "replica/load_report.h"
-#include "replica/store_url.h"
+#include "core/base/bounds.h"
+#include "core/base/text.h"
+#include "ha/shared_load/load_report.h"
+#include "ha/shared_load/store_url.h"
 #include "support/unit.h"
 
 static const char REPORT[] = "kvroute-load 1 77 some\n"

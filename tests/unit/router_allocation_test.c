@@ -1,6 +1,6 @@
 /* Fails each of the router's allocations in turn. It may then know less, but never more than is
  * true, and it must leak nothing. */
-#include "base/text.h"
+#include "core/base/text.h"
 #include "support/failing_alloc.h"
 #include "support/scene.h"
 #include "support/unit.h"

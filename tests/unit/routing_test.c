@@ -1,7 +1,7 @@
 /* What a policy is shown: hits, load and guesses. */
 #include <math.h>
 
-#include "base/bounds.h"
+#include "core/base/bounds.h"
 #include "support/stage.h"
 
 #define assert_tokens(got, wanted) assert_int_equal((int64_t)(got), (wanted))

@@ -2,10 +2,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "base/array.h"
-#include "base/hash.h"
-#include "base/text.h"
-#include "source/sequencer.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "fleet/events/sequencer.h"
 #include "support/unit.h"
 
 /* A batch's payload, which says who really sent it. */

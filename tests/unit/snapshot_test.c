@@ -1,5 +1,5 @@
-#include "base/text.h"
-#include "replica/snapshot.h"
+#include "core/base/text.h"
+#include "ha/snapshot/snapshot.h"
 #include "support/unit.h"
 
 enum { CHECKSUM_BYTES = 8 };

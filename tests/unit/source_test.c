@@ -5,12 +5,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/array.h"
-#include "base/bounds.h"
-#include "base/text.h"
-#include "source/publisher.h"
-#include "source/sequencer.h"
-#include "source/source.h"
+#include "core/base/array.h"
+#include "core/base/bounds.h"
+#include "core/base/text.h"
+#include "fleet/events/publisher.h"
+#include "fleet/events/sequencer.h"
+#include "fleet/events/source.h"
 #include "support/loopback.h"
 
 #define ANY_PORT "tcp://127.0.0.1:*"

@@ -1,6 +1,6 @@
-#include "base/array.h"
-#include "base/hash.h"
-#include "base/table.h"
+#include "core/base/array.h"
+#include "core/base/hash.h"
+#include "core/base/table.h"
 #include "support/unit.h"
 
 enum { KEYS = 20000 };

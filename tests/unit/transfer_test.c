@@ -1,6 +1,6 @@
 /* Saving and restoring in steps, at a size that takes many, while other things happen. */
-#include "base/text.h"
-#include "router/transfer.h"
+#include "core/base/text.h"
+#include "core/router/transfer.h"
 #include "support/scene.h"
 #include "support/unit.h"
 

@@ -3,8 +3,8 @@
 #include <jansson.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/text.h"
 #include "support/batch_text.h"
 #include "support/unit.h"
 #include "support/wire_oracle.h"

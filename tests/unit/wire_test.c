@@ -1,15 +1,15 @@
 #include <malloc.h>
 #include <stdlib.h>
 
-#include "base/array.h"
-#include "base/bounds.h"
-#include "base/hash.h"
-#include "base/text.h"
+#include "core/base/array.h"
+#include "core/base/bounds.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "core/wire/decoder.h"
+#include "core/wire/integers.h"
 #include "support/batch_text.h"
 #include "support/unit.h"
 #include "support/wire_oracle.h"
-#include "wire/decoder.h"
-#include "wire/integers.h"
 
 #define STORE "'type':'BlockStored','block_hashes':[1,2],'token_ids':[5,6],'block_size':1"
 #define ROOT "{" STORE ",'parent_block_hash':null"

@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C file that defines the table of src/base/assets.h from the list FILES.
+# Writes OUTPUT, a C file that defines the table of src/core/base/assets.h from the list FILES.
 list(SORT FILES)
 set(arrays "")
 set(rows "")
@@ -10,6 +10,6 @@ foreach(path IN LISTS FILES)
   string(APPEND rows "    {\"${path}\", {(const char *)file${count}, sizeof file${count} - 1}},\n")
   math(EXPR count "${count} + 1")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"base/assets.h\"\n${arrays}"
+file(WRITE "${OUTPUT}" "#include \"core/base/assets.h\"\n${arrays}"
      "const kvr_asset kvr_assets[] = {\n${rows}    {0}};\n"
      "const size_t kvr_asset_count = ${count};\n")

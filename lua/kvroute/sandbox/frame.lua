@@ -1,4 +1,4 @@
--- The memory that the sandbox shares with C: src/policy/frame.h.
+-- The memory that the sandbox shares with C: src/core/policy/frame.h.
 
 local ffi = require("ffi")
 local natives = require("kvroute.sandbox.natives")

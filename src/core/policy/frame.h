@@ -1,0 +1,56 @@
+/* frame.h: the memory that C and the sandbox (lua/kvroute/sandbox) share.
+ * The sandbox reads it through the FFI: after a change here, run tools/ffi-declarations. */
+#ifndef KVR_POLICY_FRAME_H
+#define KVR_POLICY_FRAME_H
+
+#include "core/policy/policy.h"
+
+typedef struct {
+    kvr_text model;
+    kvr_text lora_name;
+    kvr_text cache_salt;
+} kvr_subject;
+
+/* An event that `gate` or `group` is asked about, and where the answer goes. */
+typedef struct {
+    const kvr_event *event;
+    kvr_judgement *judgement;
+} kvr_case;
+
+typedef struct kvr_frame kvr_frame;
+
+struct kvr_frame {
+    /* The arguments of the call in progress. Between calls they are NULL and 0, so that a view that
+     * a policy has kept raises an error and reads no stale memory. */
+    kvr_candidate *candidates;
+    int32_t count;
+    const kvr_case *cases;
+    const kvr_subject *subject;
+    const kvr_question *question;
+    const kvr_ending *ending;
+
+    /* The cases or candidates that one call covers. The sandbox moves `at` along them, so after a
+     * failure it is the one at fault. */
+    int32_t at;
+    int32_t last;
+
+    double now_s; /* since the policy was first told the time */
+    double fleet_requests;
+    int32_t picked;    /* the index that `pick` chose, or -1 for the best */
+    bool missed_label; /* the call has asked for a label that its worker lacks */
+
+    /* What the sandbox calls. Unlike Lua's C functions, these can be called from compiled code. */
+    void (*refuse)(kvr_frame *frame, const char *reason); /* the case at `at` */
+    bool (*may_log)(kvr_frame *frame);
+    void (*log)(kvr_frame *frame, const char *message);
+    kvr_policy_counter *counters;
+    int32_t (*find_counter)(kvr_frame *frame, const char *name);
+    int32_t (*find_header)(const kvr_frame *frame, const char *name); /* -1 if absent */
+    /* The text lasts until the next call. */
+    const char *(*worker_name)(kvr_frame *frame, int32_t index, bool with_rank);
+    double (*hash_string)(const char *data, size_t size, double seed);
+    double (*hash_number)(double number, double seed);
+    double (*hash_prefix)(kvr_frame *frame, double tokens);
+};
+
+#endif

@@ -1,0 +1,190 @@
+/* A saved worker is this version (4 bytes), a count of other ranks that its stream fed (4), its own
+ * rank, and then each of the others after its number (4). index/saved.h has the form of a rank. */
+#include "core/router/transfer.h"
+
+#include <stdlib.h>
+
+#include "core/base/status.h"
+#include "core/index/restore.h"
+#include "core/index/save.h"
+#include "core/router/roster.h"
+#include "core/router/worker.h"
+
+enum { SAVE_VERSION = 1, PIECE_BYTES = 32 << 10 };
+
+/* ---- Saving ---- */
+
+struct kvr_saving {
+    size_t count;
+    size_t done;
+    kvr_rank_saver ranks[];
+};
+
+kvr_saving *kvr_saving_new(kvr_worker *worker) {
+    kvr_saving *saving =
+        calloc(1, sizeof *saving + (1 + worker->feeds.count) * sizeof *saving->ranks);
+    if (!saving) {
+        return NULL;
+    }
+    saving->count = 1;
+    for (size_t i = 0; i < worker->feeds.count; i++) {
+        const kvr_worker *fed = kvr_roster_sibling(worker, worker->feeds.items[i]);
+        if (fed) {
+            kvr_rank_saver *saver = &saving->ranks[saving->count++];
+            kvr_put_uint(&saver->out, fed->view.dp_rank, 4);
+            kvr_rank_saver_begin(saver, fed->rank);
+        }
+    }
+    kvr_put_uint(&saving->ranks[0].out, SAVE_VERSION, 4);
+    kvr_put_uint(&saving->ranks[0].out, saving->count - 1, 4);
+    kvr_rank_saver_begin(&saving->ranks[0], worker->rank);
+    return saving;
+}
+
+bool kvr_saving_step(kvr_saving *saving, kvr_buf *out) {
+    kvr_rank_saver *saver = &saving->ranks[saving->done];
+    saving->done += !kvr_rank_saver_step(saver);
+    out->failed |= saver->out.failed;
+    kvr_buf_add(out, saver->out.data, saver->out.size);
+    saver->out.size = 0;
+    return !out->failed && saving->done < saving->count;
+}
+
+void kvr_saving_free(kvr_saving *saving) {
+    for (size_t i = 0; saving && i < saving->count; i++) {
+        kvr_rank_saver_free(&saving->ranks[i]);
+    }
+    free(saving);
+}
+
+kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context) {
+    kvr_saving *saving = kvr_saving_new(worker);
+    kvr_status status = saving ? KVR_OK : KVR_ENOMEM;
+    kvr_buf piece = {0};
+    for (bool more = true; more && status == KVR_OK;) {
+        more = kvr_saving_step(saving, &piece);
+        if (piece.failed) {
+            status = KVR_ENOMEM;
+        } else if (piece.size >= PIECE_BYTES || !more) {
+            status = write(context, piece.data, piece.size) ? KVR_OK : KVR_EIO;
+            piece.size = 0;
+        }
+    }
+    kvr_buf_free(&piece);
+    kvr_saving_free(saving);
+    return status;
+}
+
+/* ---- Restoring ---- */
+
+typedef struct {
+    uint32_t dp_rank;
+    kvr_rank *rank;
+} spare_rank;
+
+struct kvr_restoring {
+    kvr_index *index;
+    kvr_reader in;
+    double age_s;
+    uint32_t version;
+    uint32_t others; /* that have not been begun */
+    kvr_status status;
+    KVR_ARRAY(spare_rank) spares;
+    kvr_rank_reader reader; /* of the last of them; zeroed at the end */
+};
+
+static void begin_rank(kvr_restoring *restoring, kvr_space *space, uint32_t dp_rank) {
+    kvr_rank *rank = KVR_RESERVE(restoring->spares, restoring->spares.count + 1)
+                         ? kvr_rank_new(restoring->index, space, NULL)
+                         : NULL;
+    if (!rank) {
+        restoring->status = KVR_ENOMEM;
+        return;
+    }
+    restoring->spares.items[restoring->spares.count++] = (spare_rank){dp_rank, rank};
+    kvr_rank_reader_begin(&restoring->reader, rank, &restoring->in, restoring->age_s);
+}
+
+kvr_restoring *kvr_restoring_new(kvr_worker *worker, kvr_text saved, double age_s) {
+    kvr_restoring *restoring = malloc(sizeof *restoring);
+    if (!restoring) {
+        return NULL;
+    }
+    *restoring = (kvr_restoring){worker->router->index, {.rest = saved}, .age_s = age_s};
+    restoring->version = (uint32_t)kvr_read_uint(&restoring->in, 4);
+    restoring->others = (uint32_t)kvr_read_uint(&restoring->in, 4);
+    if (restoring->version == SAVE_VERSION) {
+        begin_rank(restoring, worker->rank->space, worker->view.dp_rank);
+    }
+    return restoring;
+}
+
+bool kvr_restoring_step(kvr_restoring *restoring) {
+    kvr_rank_reader *reader = &restoring->reader;
+    if (!reader->rank || kvr_rank_reader_step(reader)) {
+        return reader->rank != NULL;
+    }
+    kvr_space *space = reader->rank->space;
+    restoring->status = reader->status;
+    kvr_rank_reader_free(reader);
+    if (restoring->status == KVR_OK && restoring->others > 0) {
+        restoring->others--;
+        begin_rank(restoring, space, (uint32_t)kvr_read_uint(&restoring->in, 4));
+    } else if (restoring->status == KVR_OK && restoring->in.rest.size > 0) {
+        restoring->status = KVR_EINVAL;
+    }
+    return reader->rank != NULL;
+}
+
+static kvr_status hand_over(kvr_restoring *restoring, kvr_worker *worker) {
+    while (kvr_restoring_step(restoring)) {
+    }
+    for (size_t i = 0; restoring->status == KVR_OK && i < restoring->spares.count; i++) {
+        const spare_rank *spare = &restoring->spares.items[i];
+        kvr_worker *fed = kvr_roster_feed(worker, spare->dp_rank);
+        if (!fed) {
+            return KVR_ENOMEM;
+        }
+        kvr_worker_void_guesses(fed);
+        kvr_rank_take_over(fed->rank, spare->rank);
+    }
+    return restoring->status;
+}
+
+kvr_status kvr_restoring_finish(kvr_restoring *restoring, kvr_worker *worker, kvr_error *error) {
+    kvr_worker_restart(worker);
+    if (restoring && restoring->version != SAVE_VERSION) {
+        return kvr_fail(error, KVR_EINVAL,
+                        "the saved worker has format %u, and this release reads format %d",
+                        restoring->version, SAVE_VERSION);
+    }
+    kvr_status status = restoring ? hand_over(restoring, worker) : KVR_ENOMEM;
+    if (status == KVR_OK) {
+        return KVR_OK;
+    }
+    kvr_worker_restart(worker);
+    return kvr_fail(error, status, "%s",
+                    status == KVR_EINVAL   ? "the saved worker is damaged"
+                    : status == KVR_ELIMIT ? "the saved worker exceeds the index's memory limit"
+                                           : "out of memory");
+}
+
+void kvr_restoring_free(kvr_restoring *restoring) {
+    if (!restoring) {
+        return;
+    }
+    kvr_rank_reader_free(&restoring->reader);
+    for (size_t i = 0; i < restoring->spares.count; i++) {
+        kvr_index_remove_rank(restoring->index, restoring->spares.items[i].rank);
+    }
+    free(restoring->spares.items);
+    free(restoring);
+}
+
+kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, double age_s,
+                              kvr_error *error) {
+    kvr_restoring *restoring = kvr_restoring_new(worker, (kvr_text){data, size}, age_s);
+    kvr_status status = kvr_restoring_finish(restoring, worker, error);
+    kvr_restoring_free(restoring);
+    return status;
+}

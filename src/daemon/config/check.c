@@ -1,0 +1,72 @@
+/* What `kvroute check` makes of a configuration, beyond loading it. */
+#include <errno.h>
+#include <unistd.h>
+
+#include "core/base/log.h"
+#include "core/base/status.h"
+#include "core/base/text.h"
+#include "core/policy/inspect.h"
+#include "daemon/config/config.h"
+#include "io/net/address.h"
+
+static kvr_status check_policy(const char *path, const char *key, const char *directory,
+                               const kvr_policy_options *options, kvr_error *error) {
+    kvr_error cause;
+    kvr_policy *policy = kvr_policy_load_strictly(directory, options, &cause);
+    if (!policy) {
+        bool has_place = strstr(cause.message, ".lua:");
+        return has_place ? kvr_fail(error, KVR_EINVAL, "%s", cause.message)
+                         : kvr_fail(error, KVR_EINVAL, "%s: %s: %s", path, key, cause.message);
+    }
+    if (kvr_policy_doubt(policy)) {
+        kvr_log(KVR_LOG_WARN, "%s", kvr_policy_doubt(policy));
+    }
+    kvr_policy_free(policy);
+    return KVR_OK;
+}
+
+static void doubt_file(const char *path, const char *key, const char *file) {
+    if (file && access(file, R_OK) != 0) {
+        kvr_log(KVR_LOG_WARN, "%s: %s: %s: %s", path, key, file, strerror(errno));
+    }
+}
+
+/* Each would stop the daemon, unless a flag, a variable or a mounted file mends it there. */
+static void log_doubts(const char *path, const kvr_config *config) {
+    kvr_address listen;
+    kvr_address_parse(kvr_text_of(kvr_config_listen(config)), &listen, NULL);
+    if (!kvr_address_is_loopback(&listen) && !config->token_file && !config->no_auth) {
+        kvr_log(KVR_LOG_WARN, "%s: listen: beyond loopback it needs token_file or KVROUTE_TOKEN",
+                path);
+    }
+    if (listen.port != 0 && kvr_same_string(config->proxy, kvr_config_listen(config))) {
+        kvr_log(KVR_LOG_WARN, "%s: proxy: the control port has the same address", path);
+    }
+    if (config->trace_out && !config->proxy) {
+        kvr_log(KVR_LOG_WARN, "%s: trace_out: it needs a proxy", path);
+    }
+    doubt_file(path, "token_file", config->token_file);
+    for (size_t i = 0; i < config->workers.count; i++) {
+        doubt_file(path, "key_file", config->workers.items[i].key_file);
+    }
+    for (size_t i = 0; i < config->discover.count; i++) {
+        doubt_file(path, "key_file", config->discover.items[i].key_file);
+    }
+}
+
+kvr_status kvr_config_check(const char *path, kvr_error *error) {
+    kvr_config config = {0};
+    kvr_status status = kvr_config_load(&config, &(kvr_config_origin){.path = path}, error);
+    kvr_policy_options options = kvr_config_policy_options(&config);
+    if (status == KVR_OK) {
+        status = check_policy(path, "policies", config.policies, &options, error);
+    }
+    if (status == KVR_OK && config.shadow) {
+        status = check_policy(path, "shadow", config.shadow, &options, error);
+    }
+    if (status == KVR_OK) {
+        log_doubts(path, &config);
+    }
+    kvr_config_free(&config);
+    return status;
+}

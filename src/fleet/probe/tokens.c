@@ -1,0 +1,27 @@
+#include "fleet/probe/tokens.h"
+
+#include <http_parser.h>
+
+#include "core/base/bounds.h"
+#include "core/base/text.h"
+
+bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply) {
+    kvr_json json;
+    kvr_json_start(&json, reply);
+    if (kvr_json_peek(&json) == KVR_JSON_ARRAY &&
+        !(kvr_json_array(&json) && kvr_json_element(&json))) {
+        return false;
+    }
+    kvr_json_object(&json);
+    for (kvr_text name; kvr_json_member(&json, &name); kvr_json_skip(&json)) {
+        if (kvr_text_is(name, "token_ids") || kvr_text_is(name, "tokens")) {
+            return kvr_json_tokens(&json, tokens, KVR_MAX_PROMPT_TOKENS) && tokens->count > 0;
+        }
+    }
+    return false;
+}
+
+bool kvr_lacks_route(int status) {
+    return status == HTTP_STATUS_FORBIDDEN || status == HTTP_STATUS_NOT_FOUND ||
+           status == HTTP_STATUS_METHOD_NOT_ALLOWED || status == HTTP_STATUS_NOT_IMPLEMENTED;
+}

@@ -1,0 +1,14 @@
+/* host.h: the daemon, as the code that saves, serves and fetches snapshots sees it. */
+#ifndef KVR_REPLICA_HOST_H
+#define KVR_REPLICA_HOST_H
+
+#include "ha/snapshot/ranks.h"
+
+typedef struct {
+    struct event_base *base;
+    kvr_fleet *fleet;
+    kvr_waiting *waiting;
+    kvr_ranks *ranks;
+} kvr_host;
+
+#endif

@@ -1,0 +1,22 @@
+/* saver.h: loads the state file, and keeps it fresh. */
+#ifndef KVR_REPLICA_SAVER_H
+#define KVR_REPLICA_SAVER_H
+
+#include "ha/snapshot/host.h"
+
+typedef struct kvr_saver kvr_saver;
+
+/* Locks and reads the file. One that is no valid snapshot is set aside. NULL on failure. */
+kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval_s,
+                         kvr_error *error);
+void kvr_saver_free(kvr_saver *saver);
+
+/* Makes the saved registrations again, and from then on saves in the background. */
+void kvr_saver_start(kvr_saver *saver);
+
+/* Blocks until it has saved. Before the start it leaves the file as it is. */
+bool kvr_saver_save_now(kvr_saver *saver);
+
+void kvr_saver_write_metrics(const kvr_saver *saver, kvr_prom *prom);
+
+#endif
