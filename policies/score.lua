@@ -1,61 +1,30 @@
--- Choose the worker where a request costs the least time, to itself and to the others there.
--- docs/simulator.md has the reasoning and the results. Only the ratios of the times matter.
-
-local TOKEN_S, ATTENTION_S = 32e-6, 1e-9 -- to prefill a token, and more for each one before it
-local WAIT_S = 50e-6 -- to wait for a token of another request's prefill
-local CONTEXT_S = 10e-6 -- to decode beside a token of another request's prompt
-local BURDEN_S = 2e-6 -- for another request to decode beside a token of this one's
-local EVICTION = 5 -- a prefill evicts what could have been reused: this many times its own cost
-local STALL = 0.5 -- and each request in flight bears this much of it
-local CROWD = 12 -- at this many requests to a worker, queues count double and the future half
-local MEMORY, PATIENCE = 10, 3 -- the spans of `prefills` and `slacks`, in rounds
-local SLOTS = 4096 -- workers that happen to share one get the mean of their histories
-
-local max, min = math.max, math.min
-local policy = {}
-
--- Two moving means for each worker: the tokens that it prefills in a round (one request for each
--- worker of the fleet), and how far its requests in flight fall short of the mean, as a share.
-local prefills, slacks = {}, {} ---@type number[], number[]
-for slot = 1, SLOTS do
-  prefills[slot], slacks[slot] = 0, 0
-end
-
----@param worker kvroute.Worker
----@return integer
-local function slot_of(worker)
-  return bit.band(bit.bxor(worker.instance_id, 256 * worker.dp_rank), SLOTS - 1) + 1
-end
-
----@param worker kvroute.Worker
----@param request kvroute.Request
----@return number
+-- The least cost wins, counted in tokens. docs/simulator.md has the reasons and the results.
+local AFFINITY = 10 -- what a new token evicts: raise it for more hits, lower it for an even load
+local QUEUE = 0.25 -- what a token queued for prefill costs: raise it for quicker first tokens
+local LOCAL_TOKENS = 1024 -- a decoder prefills up to this many: raise it if transfers are slow
+local answers, last_answer, policy = 0, setmetatable({}, { __mode = "k" }), {}
+---@type fun(worker: kvroute.Worker, request: kvroute.Request): number
 function policy.score(worker, request)
-  local requests, fleet, size = worker.active_requests, request.fleet_requests, request.worker_count
-  local slot, mean = slot_of(worker), fleet / size
-  local keep = min(1, fleet) -- an idle fleet forgets, so the longest prefix wins
-  local drift = ((mean - requests) / (mean + 0.1) - slacks[slot]) / (PATIENCE * size + fleet)
-  slacks[slot] = keep * (slacks[slot] + drift)
-  prefills[slot] = keep * prefills[slot] * (1 - 1 / (MEMORY * size))
-
-  local tokens, cached, active = request.prompt_tokens, worker.credit_tokens, worker.active_tokens
-  local prefill_s = max(1, tokens - cached) * (TOKEN_S + ATTENTION_S * (tokens + cached) / 2)
-  local eviction = EVICTION * min(1, 2 * (1 - slacks[slot])) -- an underused cache is worth filling
-  local crowding = 1 + mean / CROWD
-  local queued = worker.pending_prefill_tokens * crowding
-  local coming = prefills[slot] * mean / crowding -- the prefills that will interrupt this answer
-  local unbooked = tokens * max(0, (worker.engine_waiting or 0) - requests) -- from other clients
-  local overflow = min(active, max(0, active + tokens - (worker.capacity_tokens or math.huge)))
-  return -(prefill_s * (1 + eviction + STALL * requests)
-    + WAIT_S * (queued + coming + unbooked + overflow)
-    + CONTEXT_S * active + BURDEN_S * tokens * requests)
+  local new = math.max(1, request.prompt_tokens - worker.credit_tokens)
+  local prefill = new * (1 + worker.active_requests) -- it also stalls each request in flight
+  local strangers = math.max(0, (worker.engine_waiting or 0) - (worker.engine_booked or 0))
+  local queue = QUEUE * worker.pending_prefill_tokens + strangers * request.prompt_tokens
+  local decode = worker.active_tokens -- each token in flight slows every step
+  local fullness = math.min(1, worker.active_tokens / (worker.capacity_tokens or math.huge))
+  -- A worker that is cold, or has sat out AFFINITY rounds, has no cache worth keeping.
+  local cold = worker.resident_tokens < request.prompt_tokens and not last_answer[worker]
+  local stale = answers - (last_answer[worker] or 0) > AFFINITY * request.worker_count
+  local unused = (cold or stale) and worker.active_requests == 0 and request.fleet_requests > 0
+  local evictions = unused and 0 or AFFINITY * new * (1 + fullness ^ 2)
+  return -(prefill + queue + decode + evictions)
 end
-
----@param worker kvroute.Worker
----@param outcome kvroute.Outcome
+---@type fun(worker: kvroute.Worker, outcome: kvroute.Outcome)
 function policy.finish(worker, outcome)
-  local slot = slot_of(worker)
-  prefills[slot] = prefills[slot] + (outcome.prompt_tokens - outcome.predicted_tokens) / MEMORY
+  answers = answers + (outcome.ok and 1 or 0)
+  last_answer[worker] = outcome.ok and answers or last_answer[worker]
 end
-
+---@type fun(decoder: kvroute.Worker, request: kvroute.Request): boolean
+function policy.split(decoder, request)
+  return request.prompt_tokens - decoder.credit_tokens > LOCAL_TOKENS
+end
 return policy

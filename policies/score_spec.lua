@@ -34,6 +34,13 @@ describe("the default score", function()
     end
   end
 
+  --- Gives each worker a cache that is in use.
+  local function warm_up(count)
+    for id = 1, count or 4 do
+      serve_on(id, 1, 16)
+    end
+  end
+
   local function keep_busy()
     for id = 1, 4 do
       fleet:load(id, { active_requests = 2, active_tokens = 2000 })
@@ -75,6 +82,7 @@ describe("the default score", function()
   end
 
   it("keeps siblings with one long new prefix together", function()
+    warm_up()
     local shares = burst(8, prompts(32, testing.prompt(4096)))
 
     assert.equal(8, math.max(unpack(shares)))
@@ -82,11 +90,13 @@ describe("the default score", function()
 
   it("keeps siblings together on two workers too", function()
     fleet = testing.fleet({ workers = 2 })
+    warm_up(2)
 
     assert.equal(8, math.max(unpack((burst(8, prompts(32, testing.prompt(2048)))))))
   end)
 
   it("spills a hot prefix under load", function()
+    warm_up()
     local prefix = testing.prompt(4096)
     fleet:store(1, prefix)
 
@@ -95,6 +105,7 @@ describe("the default score", function()
   end)
 
   it("brings a hot prefix to workers that would stay idle, at a light load", function()
+    warm_up()
     local prefix = testing.prompt(4096)
     fleet:store(1, prefix)
     local open, used = {}, { 0, 0, 0, 0 }
@@ -111,6 +122,7 @@ describe("the default score", function()
   end)
 
   it("keeps a short chat on its worker beside a few other requests", function()
+    warm_up()
     local system = testing.prompt(96)
     local chat = testing.prompt(160, system)
     fleet:store(1, chat)
@@ -129,24 +141,80 @@ describe("the default score", function()
     assert.routes_to(1, fleet:route(testing.prompt(500)))
   end)
 
-  it("steers a request to the worker that has lately prefilled the least", function()
-    keep_busy()
-    for id, tokens in ipairs({ 6000, 5000, 2000, 7000 }) do
-      serve_on(id, 2, tokens)
+  describe("with two agents that share a system prompt", function()
+    local system = testing.prompt(11520)
+
+    --- Starts a turn of each, and returns whether they went to different workers.
+    local function are_apart(outcome)
+      local first = fleet:route(testing.prompt(200, system), { reserve = true })
+      fleet:prefill_complete(first)
+      local second = fleet:route(testing.prompt(200, system), { reserve = true })
+      fleet:finish(first, outcome)
+      fleet:finish(second, outcome)
+      return first.instance_id ~= second.instance_id
     end
 
-    assert.equal(20, fleet:spread(testing.prompt(200), 20)[3])
+    before_each(function()
+      fleet = testing.fleet({ workers = 2 })
+      fleet:store(1, system)
+    end)
+
+    it("uses a cold second worker at once", function()
+      assert.is_true(are_apart())
+    end)
+
+    it("does not take a full cache for a cold one, after a restart or an edit", function()
+      fleet:store(2, testing.prompt(16384))
+      assert.is_false(are_apart())
+    end)
+
+    it("uses a warm one once it has sat idle for a while", function()
+      warm_up(2)
+      local turns = 1
+      while not are_apart() and turns < 100 do
+        turns = turns + 1
+      end
+      assert.equal(12, turns)
+    end)
+
+    it("learns nothing from requests that fail, or that only ask", function()
+      warm_up(2)
+      fleet:spread(system, 100)
+      for _ = 1, 30 do
+        assert.is_false(are_apart({ ok = false }))
+      end
+    end)
+
+    it("keeps apart the histories of ranks 16 apart", function()
+      fleet = testing.fleet({ workers = 1 })
+      warm_up(1)
+      fleet:store(1, system)
+      fleet:load(1, { active_requests = 1, active_tokens = 12000 })
+      local model = fleet.configs[1].model
+      assert(fleet.router:add_worker({ instance_id = 1, dp_rank = 16, model = model }))
+
+      local request = { model = model, prompt = { tokens = testing.prompt(200, system) } }
+      assert.equal(16, fleet.router:route(request).chosen.dp_rank)
+    end)
   end)
 
-  it("forgets a worker's prefills as other requests are routed", function()
-    keep_busy()
-    serve_on(1, 2, 8000)
-    local prompt = testing.prompt(16384)
-    fleet:store(1, prompt, { tokens = 16 })
-    assert.not_equal(1, fleet:route(prompt).instance_id)
+  it("does not take its own request, once ended, for another client's", function()
+    local prefix = testing.prompt(64)
+    fleet:store(1, prefix, { tokens = 16 })
+    local decision = fleet:route(prefix, { reserve = true })
+    fleet:report(1, { waiting = 1 })
+    fleet:finish(decision)
 
-    fleet:spread(testing.prompt(16), 400)
-    assert.routes_to(1, fleet:route(prompt))
+    assert.routes_to(1, fleet:route(testing.prompt(4096, prefix)))
+  end)
+
+  it("prefills remotely, unless the decoder holds nearly all of the prompt", function()
+    fleet = testing.fleet({ workers = { { role = "decode" }, { role = "prefill" } } })
+    local history = testing.prompt(8192)
+    fleet:store(1, history)
+
+    assert.equal(2, fleet:submit(testing.prompt(2000, history)).prefill_id)
+    assert.is_nil(fleet:submit(testing.prompt(100, history)).prefill_id)
   end)
 
   it("avoids a queue that other clients made, while the engine's report is fresh", function()
@@ -179,7 +247,7 @@ describe("the default score", function()
 
       local shares = fleet:spread(prompt, 40)
       assert.equal(0, shares[1])
-      assert.is_true(shares[2] > 0 and shares[3] > 0) -- an unknown size is no handicap
+      assert.is_true(shares[3] > 0) -- an unknown size is no handicap
     end)
 
     it("holds no size against an idle one", function()

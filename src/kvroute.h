@@ -2,8 +2,9 @@
  *
  * The library opens no socket and reads no clock: callers hand it messages and the time. Use each
  * object, and everything that it returned, from one thread at a time. Every `_free` accepts NULL.
- * Zero is the default of every field in the structs that callers fill. Without its preprocessor
- * lines this file is valid input to LuaJIT's `ffi.cdef`. */
+ * Zero is the default of every field in the structs that callers fill, except that a leading `size`
+ * must be set to the struct's sizeof. Without its preprocessor lines this file is valid input to
+ * LuaJIT's `ffi.cdef`. */
 #ifndef KVROUTE_H
 #define KVROUTE_H
 
@@ -131,6 +132,13 @@ void kvr_decoder_free(kvr_decoder *decoder);
 kvr_status kvr_decoder_decode(kvr_decoder *decoder, const void *payload, size_t size,
                               kvr_batch *batch, kvr_error *error);
 
+/* Finds a batch's rank without reading its events. False if it names none, or is no batch. */
+bool kvr_payload_rank(kvr_text payload, uint32_t *dp_rank);
+
+/* The same from its last few bytes, for the usual form of batch alone. It takes no time, but can be
+ * fooled by a payload that is no batch. */
+bool kvr_payload_rank_hint(kvr_text payload, uint32_t *dp_rank);
+
 typedef enum { KVR_ENCODING_MAP, KVR_ENCODING_ARRAY } kvr_encoding;
 typedef struct kvr_encoder kvr_encoder;
 
@@ -229,6 +237,7 @@ void kvr_index_get_stats(const kvr_index *index, kvr_index_stats *stats);
 
 typedef struct kvr_policy kvr_policy;
 
+/* The first seven hooks. kvr_policy_get_hook lists them all, these under the same numbers. */
 typedef enum {
     KVR_HOOK_GATE,
     KVR_HOOK_KEY,
@@ -267,12 +276,35 @@ typedef struct {
 const char *kvr_hook_name(kvr_hook hook);
 
 /* Loads and exercises a policy directory; or "library:NAME", a built-in alternative; or with NULL
- * the shipped default. On a mistake it returns NULL, and `error` names the file and line.
+ * the shipped default. On failure it returns NULL, and `error` names the file and line.
  * `options` may be NULL. */
 kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *options,
                             kvr_error *error);
 void kvr_policy_free(kvr_policy *policy);
 void kvr_policy_get_info(kvr_policy *policy, kvr_policy_info *info);
+
+/* Its pointers last as long as the policy. */
+typedef struct {
+    const char *name;
+    const char *file; /* that may define it, such as "score.lua" */
+    uint64_t errors;
+    bool defined;   /* by the directory, not by the shipped default */
+    bool set_aside; /* disabled, after it ran past a limit too often */
+} kvr_hook_info;
+
+/* Describes the hook with this number, counting from 0. Returns false past the last hook. */
+bool kvr_policy_get_hook(const kvr_policy *policy, uint32_t hook, kvr_hook_info *info);
+
+/* Starts a timer that stops runaway hooks on the calling thread, which lets them run compiled.
+ * Without it they are interpreted under an instruction count, about a hundred times slower.
+ *
+ * It installs a handler for SIGVTALRM, which goes to this thread alone, and only while it uses the
+ * CPU. Repeating the call is harmless. If the system has no timer to give, it logs a warning and
+ * returns false. A forked child must run no policy. */
+bool kvr_watchdog_arm(void);
+
+/* Call before an armed thread ends. */
+void kvr_watchdog_disarm(void);
 
 /* ---- The router --------------------------------------------------------------------------- */
 
@@ -456,6 +488,14 @@ kvr_policy *kvr_router_policy(kvr_router *router);
 void kvr_router_set_shadow(kvr_router *router, kvr_policy *policy);
 kvr_policy *kvr_router_shadow(kvr_router *router);
 
+/* As kvr_router_set_policy and _set_shadow, but they return the previous policy, or NULL, for the
+ * caller to free. Freeing a large policy takes milliseconds, and may be done on another thread. */
+kvr_policy *kvr_router_swap_policy(kvr_router *router, kvr_policy *policy);
+kvr_policy *kvr_router_swap_shadow(kvr_router *router, kvr_policy *policy);
+
+/* A hook's errors under every live policy so far. `hook` is as for kvr_policy_get_hook. */
+uint64_t kvr_router_hook_errors(const kvr_router *router, uint32_t hook);
+
 /* Admits one more medium. The built-in ones cannot be moved. */
 kvr_status kvr_router_map_medium(kvr_router *router, kvr_text medium, kvr_tier tier,
                                  kvr_error *error);
@@ -472,7 +512,7 @@ bool kvr_router_tick(kvr_router *router, double now_s);
 kvr_status kvr_router_add_worker(kvr_router *router, const kvr_worker_config *config,
                                  kvr_worker **worker, kvr_error *error);
 
-/* Its blocks, guesses and reservations go with it. */
+/* Its blocks, guesses and reservations go with it. Each try that was sent finishes as cancelled. */
 void kvr_router_remove_worker(kvr_router *router, kvr_worker *worker);
 
 /* Lists the workers that hold some of the prompt, by instance and then by rank, until the
@@ -482,10 +522,12 @@ kvr_status kvr_router_query(kvr_router *router, const kvr_request *request,
                             const kvr_overlap **overlaps, uint32_t *count);
 
 /* Lets the policy choose among the workers that are up. Fails with KVR_ENOTFOUND as a query does,
- * or with KVR_EUNAVAILABLE, KVR_ELIMIT or KVR_EREFUSED; the last still fills `decision`. */
+ * or with KVR_EUNAVAILABLE, KVR_ELIMIT or KVR_EREFUSED; the last still fills `decision`.
+ * A reservation counts as sent. The hooks of request.lua and queue.lua run only for a kvr_job. */
 kvr_status kvr_router_route(kvr_router *router, const kvr_request *request, kvr_decision *decision);
 
-/* Eases a reservation's load at its first output. Repeating it is harmless. */
+/* Call at the first output token. The request leaves `pending_prefill_tokens`, and stays active
+ * until it finishes. Repeating the call is harmless. */
 kvr_status kvr_router_prefill_complete(kvr_router *router, uint64_t reservation_id);
 
 /* Releases a reservation. KVR_ENOTFOUND if it is gone. `outcome` may be NULL, for a success. */
@@ -514,6 +556,14 @@ void kvr_worker_empty(kvr_worker *worker);
 /* The engine restarted: also forgets its guesses, and the groups and sizes that were learned. */
 void kvr_worker_restart(kvr_worker *worker);
 
+/* The adapter was reloaded under its name, so the blocks that the worker has for it are of no use.
+ * It reads every block of the worker's once, and also voids the worker's guesses. */
+void kvr_worker_forget_adapter(kvr_worker *worker, kvr_text lora_name);
+
+/* Workers of one model that name the same store share it: what any of them announces on `tier`
+ * credits them all. An empty name leaves the store. KVR_EINVAL for the GPU tier. */
+kvr_status kvr_worker_set_store(kvr_worker *worker, kvr_text name, kvr_tier tier);
+
 void kvr_worker_set_state(kvr_worker *worker, kvr_worker_state state);
 void kvr_worker_set_eventless(kvr_worker *worker, bool eventless);
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
@@ -521,16 +571,46 @@ void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
 /* Copies `labels`. A failure leaves the old ones. */
 kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uint32_t count);
 
-/* While hidden, what its stream has taught earns no credit, though events still apply. This is for
- * a restored worker, until the stream is known to have gone on unbroken. Hiding it also voids the
- * guesses that it has. */
+/* While hidden, the worker matches no prompt. Events still update its index. Hide a restored worker
+ * until its event stream is known to have no gap. Hiding also drops its guesses. */
 void kvr_worker_set_hidden(kvr_worker *worker, bool hidden);
 
 /* Load that was booked elsewhere, such as by other replicas. Policies see the sum. */
 void kvr_worker_set_outside_load(kvr_worker *worker, const kvr_load *load);
 
-/* The engine's own figures as of now. Set what is unknown to NaN. */
+/* The engine's own figures, read at some time since the previous call. Set what is unknown to NaN.
+ * Policies compare them with `engine_booked`, the peak of `active_requests` over that time. */
 void kvr_worker_report(kvr_worker *worker, double running, double waiting, double kv_usage);
+
+/* One of the engine's own series, for `worker.metrics`. NaN is unknown, as the value also becomes
+ * after `engine_report_s`. Copies `name`. KVR_ELIMIT past 64 names on one worker. */
+kvr_status kvr_worker_set_metric(kvr_worker *worker, kvr_text name, double value);
+
+typedef enum { KVR_ROLE_BOTH, KVR_ROLE_PREFILL, KVR_ROLE_DECODE } kvr_role;
+
+/* What outlier detection makes of a worker that is up. A resting or unresponsive one is a candidate
+ * only for a request that has no other. */
+typedef enum {
+    KVR_CONDITION_HEALTHY,
+    KVR_CONDITION_PROBING,
+    KVR_CONDITION_RESTING,
+    KVR_CONDITION_UNRESPONSIVE
+} kvr_worker_condition;
+
+/* What policies see of a worker besides its kvr_candidate. NaN means unknown. */
+typedef struct {
+    kvr_role role;
+    kvr_worker_condition condition;
+    double failures; /* consecutive failed tries */
+    double max_model_len;
+    double engine_booked;
+} kvr_worker_traits;
+
+void kvr_worker_set_role(kvr_worker *worker, kvr_role role);
+void kvr_worker_set_max_model_len(kvr_worker *worker, uint64_t tokens); /* 0 if unknown */
+void kvr_worker_set_condition(kvr_worker *worker, kvr_worker_condition condition,
+                              uint32_t failures);
+void kvr_worker_get_traits(const kvr_worker *worker, kvr_worker_traits *traits);
 
 /* NULL for a rank that is known only from batches. */
 void *kvr_worker_context(const kvr_worker *worker);
@@ -539,13 +619,393 @@ void kvr_worker_get_info(kvr_worker *worker, kvr_worker_info *info);
 /* Takes the next piece of a saved worker. Returns false to give up. */
 typedef bool (*kvr_write_fn)(void *context, const void *data, size_t size);
 
-/* Writes, in a versioned form, what the worker's stream has taught the index, salts included. */
+/* Writes, in a versioned form, the blocks that the worker's events stored, salts included. */
 kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context);
 
-/* Replaces that knowledge with what was saved `age_s` ago; the age matters to tiers that expire.
+/* Replaces those blocks with what was saved `age_s` ago; the age matters to tiers that expire.
  * On failure the worker is left as after a restart. */
 kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, double age_s,
                               kvr_error *error);
+
+/* ---- Saving and restoring in steps --------------------------------------------------------- */
+
+/* For a caller whose loop must go on: each step takes well under a millisecond. Free each of these
+ * before its router. */
+typedef struct kvr_saving kvr_saving;
+typedef struct kvr_restoring kvr_restoring;
+
+/* Gives what kvr_worker_save would give now, whatever events come between the steps. If the worker
+ * is emptied or removed meanwhile, it gives a part of that. */
+kvr_saving *kvr_saving_new(kvr_worker *worker);
+
+/* Gives all that the router has learned of texts. */
+kvr_saving *kvr_saving_new_learned(kvr_router *router);
+
+/* `piece` may be empty, and lasts until the next step. Stop once `more` is false. */
+kvr_status kvr_saving_next(kvr_saving *saving, kvr_text *piece, bool *more);
+void kvr_saving_free(kvr_saving *saving);
+
+/* Both borrow `saved`. The first leaves the worker alone until the end. The second adds to what
+ * the router has learned as it goes, and the models need not have workers yet. */
+kvr_restoring *kvr_restoring_new(kvr_worker *worker, kvr_text saved, double age_s);
+kvr_restoring *kvr_restoring_new_learned(kvr_router *router, kvr_text saved);
+
+/* Returns true while more is left. */
+bool kvr_restoring_step(kvr_restoring *restoring);
+
+/* Does what is left, and hands the result to `worker`, which is NULL for learned texts. It fails as
+ * kvr_worker_restore does, and for a NULL `restoring` as if memory had run out. */
+kvr_status kvr_restoring_finish(kvr_restoring *restoring, kvr_worker *worker, kvr_error *error);
+void kvr_restoring_free(kvr_restoring *restoring);
+
+/* ---- Learning: routing text without a tokenizer -------------------------------------------- */
+
+/* A request is sent with a tag as its session id. The engine echoes the tag in its stores, which
+ * shows where that text lies in the index. docs/learning.md has the rules. */
+
+/* The chained hashes of one request's text. It borrows nothing. */
+typedef struct kvr_digest kvr_digest;
+
+typedef enum {
+    KVR_PIECE_TEXT,      /* a system prompt, a tool's result, a completion's prompt */
+    KVR_PIECE_USER,      /* of a user's turn, at which templates drop earlier reasoning */
+    KVR_PIECE_REPLY,     /* of an assistant's turn: its text or its tool calls */
+    KVR_PIECE_REASONING, /* of an assistant's turn */
+    KVR_PIECE_MEDIA      /* a whole image, sound or video, or its URL */
+} kvr_piece_kind;
+
+/* A message, or a part of one. */
+typedef struct {
+    kvr_text text;
+    uint64_t frame; /* a hash of what else the template prints for it, such as the role */
+    kvr_piece_kind kind;
+} kvr_piece;
+
+typedef struct {
+    size_t size;             /* of this struct */
+    const kvr_piece *pieces; /* in the order that the model reads them; none for token ids */
+    uint32_t piece_count;
+    uint64_t template_hash; /* of all else that changes the tokens: the API, template arguments */
+    kvr_text lora_name;
+    kvr_text cache_salt;
+    kvr_text session_id; /* the client's own, if the engine gets that instead of a tag */
+} kvr_digest_config;
+
+/* What the digest's last routing knew. */
+typedef struct {
+    uint64_t text_bytes;
+    uint64_t known_bytes; /* how many of them begin a learned prompt */
+    bool promised;        /* some of those are credited as cached, not as guessed */
+    /* No store will teach this text, so pass its tokens to kvr_router_learn_tokens. It can turn
+     * true while the request runs: read it after routing, and again when the reply ends. */
+    bool wants_tokens;
+} kvr_digest_info;
+
+/* NULL if memory ran out. Any thread may make one. */
+kvr_digest *kvr_digest_new(const kvr_digest_config *config);
+
+/* Call it on the router's thread, at any time: the router keeps what it still needs. */
+void kvr_digest_free(kvr_digest *digest);
+void kvr_digest_get_info(const kvr_digest *digest, kvr_digest_info *info);
+
+typedef struct {
+    char text[40]; /* terminated; letters, digits and hyphens */
+} kvr_tag;
+
+/* The session id to send with the try that has this reservation. */
+void kvr_digest_tag(const kvr_digest *digest, uint64_t reservation_id, kvr_tag *tag);
+
+/* Whether a session id has the tags' reserved prefix. Never pass such a client's value on. */
+bool kvr_is_tag(kvr_text session_id);
+
+/* Whether to wait for a tokenizer before routing, and why. */
+typedef enum {
+    KVR_ASK_NO,
+    KVR_ASK_UNKNOWN_TEXT, /* much of the text is unknown, and the index may hold it */
+    KVR_ASK_REASONING,    /* the template may have dropped earlier reasoning */
+    KVR_ASK_FAILING,      /* this model's predictions keep failing */
+    KVR_ASK_LAYOUT        /* its engines echo no tags, and mix block sizes */
+} kvr_ask_reason;
+
+/* Reads the request's `model` and `routing_group`. Routing without tokens is always safe. */
+kvr_ask_reason kvr_router_should_ask(kvr_router *router, const kvr_request *request,
+                                     kvr_digest *digest);
+
+/* Teaches that the digest's text has the tokens in `request->prompt`. Routing a request with both
+ * does so too. KVR_ENOTFOUND if the model has no worker whose block size is known. */
+kvr_status kvr_router_learn_tokens(kvr_router *router, const kvr_request *request,
+                                   kvr_digest *digest);
+
+/* The engine's own count of the prompt's tokens, which settles where the prompt ends and the reply
+ * begins. Optional; call it before the reservation is finished. */
+void kvr_digest_set_prompt_tokens(kvr_digest *digest, uint32_t tokens);
+
+/* The hit that a request's first store showed. */
+typedef struct {
+    kvr_worker *worker;
+    uint64_t reservation_id;   /* it may have been finished already */
+    uint32_t predicted_tokens; /* on the GPU, or guessed */
+    uint32_t observed_tokens;  /* on the GPU */
+} kvr_observation;
+
+/* Runs inside kvr_worker_apply or kvr_router_tick, so it may only read the worker. */
+typedef void (*kvr_observe_fn)(void *context, const kvr_observation *observation);
+
+/* Reports each observed hit, at most once for a reservation. NULL stops the reports. */
+void kvr_router_watch_hits(kvr_router *router, kvr_observe_fn observed, void *context);
+
+/* Past `bytes` the least recently used prompts are forgotten. 0 is the default, 64 MiB. */
+void kvr_router_set_learned_bytes(kvr_router *router, uint64_t bytes);
+
+typedef struct {
+    uint64_t prompts; /* held now */
+    uint64_t bytes;   /* with the tree nodes that they keep */
+    uint64_t max_bytes;
+    uint64_t learned_from_tags;
+    uint64_t learned_from_sessions;
+    uint64_t learned_from_tokens;
+    uint64_t forgotten; /* for lack of room */
+    uint64_t ambiguous; /* requests whose session id did not tell their stores apart */
+    uint64_t checks_passed;
+    uint64_t checks_failed; /* the prompt's tokens did not begin as had been learned */
+    uint64_t observed_requests;
+    uint64_t observed_tokens;
+    uint64_t predicted_tokens; /* for the same requests */
+    uint64_t failing_models;
+} kvr_learning_stats;
+
+void kvr_router_get_learning_stats(const kvr_router *router, kvr_learning_stats *stats);
+
+typedef enum { KVR_ECHO_UNKNOWN, KVR_ECHO_YES, KVR_ECHO_NO } kvr_echo;
+
+/* Whether the worker's stores carry the session ids of its requests. */
+kvr_echo kvr_worker_echo(const kvr_worker *worker);
+
+/* ---- Jobs: a client's request, from `accept` to `done` ------------------------------------ */
+
+/*   begin -> set_prompt -> place -> start -> prefill_complete -> finish_try -> end
+ *                            |  ^                                    |
+ *                          held - release                    place again, to retry
+ *
+ * Each placement is one try, with its own reservation. A prefill/decode pair has two at once. */
+typedef struct kvr_job kvr_job;
+
+typedef enum { KVR_PHASE_WHOLE, KVR_PHASE_PREFILL, KVR_PHASE_DECODE } kvr_phase;
+
+typedef enum {
+    KVR_RESULT_OK,
+    KVR_RESULT_CLIENT_ERROR,
+    KVR_RESULT_ENGINE_ERROR,
+    KVR_RESULT_CANCELLED,
+    KVR_RESULT_REFUSED
+} kvr_result;
+
+/* "ok", "client_error", "engine_error", "cancelled" or "refused". */
+const char *kvr_result_name(kvr_result result);
+
+typedef enum {
+    KVR_SCALAR_NONE, /* absent, null, an object or a list */
+    KVR_SCALAR_BOOLEAN,
+    KVR_SCALAR_NUMBER,
+    KVR_SCALAR_STRING
+} kvr_scalar_type;
+
+typedef struct {
+    kvr_scalar_type type;
+    double number; /* a boolean is 0 or 1 */
+    kvr_text string;
+} kvr_scalar;
+
+/* Answers `request:field(path)`, where `path` is like "metadata.tier". `value` starts as none, and
+ * its string must last until the next callback. It must not call the router. */
+typedef void (*kvr_field_fn)(void *context, kvr_text path, kvr_scalar *value);
+
+typedef struct {
+    kvr_worker *worker;
+    bool has_adapter; /* the request's adapter is loaded there now */
+} kvr_target;
+
+/* Lists the workers that may take the job now, each once, of any model, and returns their number.
+ * It runs for each placement, and each time that a held job is reconsidered. Workers that are not
+ * up are skipped. The list must last until the next callback. It may only read the router. */
+typedef uint32_t (*kvr_targets_fn)(void *context, kvr_phase phase, const kvr_target **targets);
+
+/* Answers `request:workers_for(model)`: how many workers could take a request for that name now. It
+ * may only read the router. */
+typedef uint32_t (*kvr_count_fn)(void *context, kvr_text model);
+
+/* All that it points to is borrowed until the job ends or is detached. */
+typedef struct {
+    size_t size;
+    void *context;
+    kvr_field_fn field; /* NULL if there is no body */
+    /* NULL offers the workers of the prompt's model and routing group: for KVR_PHASE_PREFILL those
+     * with the prefill role, and otherwise the rest. */
+    kvr_targets_fn targets;
+    kvr_count_fn count_workers; /* NULL counts the model's workers in the default routing group */
+    kvr_text id;
+    kvr_text path;
+    kvr_text model; /* as the client named it */
+    kvr_text cache_salt;
+    kvr_text session;
+    kvr_text tenant;
+    double priority;
+    const kvr_pair *headers; /* names in any case */
+    uint32_t header_count;
+    uint32_t max_tokens; /* 0 if not given */
+    bool stream;
+    bool dry_run; /* nothing is booked, held or taken from a bucket, and `done` does not run */
+} kvr_job_config;
+
+/* Why a job was refused, and what to tell its client. Its pointers last until the router's next
+ * use. The library's own reasons are "policy_error", "queue_full" and "queue_timeout". */
+typedef struct {
+    const char *reason;
+    uint32_t http_status;
+    double retry_after_s; /* NaN if not given */
+} kvr_job_refusal;
+
+/* Runs `accept`. KVR_EREFUSED fills `refusal`. On any failure there is no job, and no `done`. */
+kvr_status kvr_job_begin(kvr_router *router, const kvr_job_config *config, kvr_job **job,
+                         kvr_job_refusal *refusal);
+
+/* After kvr_job_begin was refused: the tenant as `accept` left it, until the router's next use. */
+kvr_text kvr_router_refused_tenant(const kvr_router *router);
+
+/* The texts are as `accept` left them, and last as long as the config's. */
+typedef struct {
+    void *context;
+    kvr_text model;
+    kvr_text cache_salt;
+    kvr_text session;
+    kvr_text tenant;
+    double priority;
+    bool model_changed;
+    bool salt_changed; /* an absent `cache_salt` then means that it was removed */
+    bool held;
+    double waited_s; /* in the queue, over all its placements */
+} kvr_job_info;
+
+void kvr_job_get_info(const kvr_job *job, kvr_job_info *info);
+
+/* All that it points to is borrowed until the job ends, is detached or gets another prompt. It is
+ * read only by kvr_job_place, kvr_job_split and kvr_router_move, and while the job is held. */
+typedef struct {
+    size_t size;
+    kvr_text model; /* the workers' own name for it, which `key` and `score` see */
+    kvr_text routing_group;
+    kvr_prompt prompt;     /* with the salt that the engine will get */
+    const kvr_text *texts; /* as in kvr_request */
+    uint32_t text_count;
+    /* A list of prompts is matched by one of them, and booked whole. */
+    uint32_t other_tokens; /* in the rest of the list */
+    uint32_t sequences;    /* prompts times `n`, each booked as a request; 0 is 1 */
+    /* NULL, or the digest of its text. The job is then learned from, and with no tokens it is
+     * matched by what was learned. */
+    kvr_digest *digest;
+} kvr_job_prompt;
+
+/* KVR_EINVAL while the job is held. */
+kvr_status kvr_job_set_prompt(kvr_job *job, const kvr_job_prompt *prompt);
+
+typedef struct {
+    size_t size;
+    kvr_phase phase;
+    uint32_t try_number; /* from 1; 0 is 1 */
+    uint64_t held_bytes; /* what the job counts against the queue's bound */
+    bool no_hold;        /* the caller cannot wait, so `hold` is not asked */
+    bool no_expiry;      /* the caller is sure to finish the reservation */
+} kvr_place_options;
+
+/* Its pointers last until the router's next use. */
+typedef struct {
+    /* KVR_OK: `decision` has the worker and a reservation, unless the job is `held`.
+     * KVR_EREFUSED: see `refusal`. Other failures are those of kvr_router_route. */
+    kvr_status status;
+    bool held;
+    kvr_decision decision;
+    kvr_job_refusal refusal;
+} kvr_placement;
+
+/* Runs `score`, `pick` and `hold`, and returns `placement->status`. A held job comes back through
+ * kvr_router_release. `options` may be NULL. */
+kvr_status kvr_job_place(kvr_job *job, const kvr_place_options *options, kvr_placement *placement);
+
+/* Runs `split`: whether to prefill remotely for `decoder`, the choice of a placement just made. */
+bool kvr_job_split(kvr_job *job, const kvr_candidate *decoder);
+
+/* Takes a held job out of the queue. It can be placed again. Does nothing to any other job. */
+void kvr_job_withdraw(kvr_job *job);
+
+/* How a try or a job ended. Set the figures that are unknown to NaN. */
+typedef struct {
+    size_t size;
+    kvr_result result;
+    uint32_t http_status; /* 0 if there was none */
+    double cached_tokens; /* as the engine reported */
+    double output_tokens;
+} kvr_job_outcome;
+
+/* Withdraws the job, finishes its open reservations with `outcome`, runs `done` and frees it.
+ * Accepts a NULL job. A NULL `outcome` is a success. Freeing the router frees its jobs. */
+void kvr_job_end(kvr_job *job, const kvr_job_outcome *outcome);
+
+/* Gives up the handle and all that the job borrowed. The job ends with its last reservation, and
+ * with that one's outcome; or at once, as a success, if it has none. */
+void kvr_job_detach(kvr_job *job);
+
+/* The try has really been sent: runs `start`. Repeating the call is harmless. */
+kvr_status kvr_router_start(kvr_router *router, uint64_t reservation_id);
+
+/* Releases a reservation, and runs `finish` if the try was sent. KVR_ENOTFOUND if it is gone.
+ * `outcome` may be NULL, for a success. */
+kvr_status kvr_router_finish_try(kvr_router *router, uint64_t reservation_id,
+                                 const kvr_job_outcome *outcome);
+
+/* Moves a job's reservation, under the same id, to the worker that really serves it. A try that was
+ * sent finishes as cancelled on the old worker, and starts on the new one. */
+kvr_status kvr_router_move(kvr_router *router, uint64_t reservation_id, kvr_worker *worker);
+
+/* While `remote`, another worker computes the prompt, so the reservation books no prefill. */
+kvr_status kvr_router_set_remote_prefill(kvr_router *router, uint64_t reservation_id, bool remote);
+
+/* ---- The queue ---------------------------------------------------------------------------- */
+
+/* Past a bound on size, the newest job of the lowest priority is refused with 429. */
+typedef struct {
+    size_t size;
+    uint64_t max_requests; /* 0 is 16,384 */
+    uint64_t max_bytes;    /* 0 is 1 GiB */
+    double max_wait_s;     /* a job that has waited this long is refused with 429; 0 is 600 */
+} kvr_queue_limits;
+
+kvr_status kvr_router_set_queue_limits(kvr_router *router, const kvr_queue_limits *limits);
+
+/* Whether kvr_router_release has work. It costs next to nothing. Ask after anything that changes
+ * load, workers or the policy, after each placement, and at least four times a second. */
+bool kvr_router_release_due(const kvr_router *router);
+
+/* Reconsiders held jobs, for well under a millisecond. Returns one that has left the queue, placed
+ * or not, and fills `placement` as kvr_job_place does; or NULL if this slice found none. Call it
+ * again while a release is due, and let other work run after a NULL. */
+kvr_job *kvr_router_release(kvr_router *router, kvr_placement *placement);
+
+/* Totals since the router began. Its pointers last until the router's next use. */
+typedef struct {
+    uint64_t jobs; /* open now */
+    uint64_t held; /* now */
+    uint64_t held_bytes;
+    uint64_t holds;
+    uint64_t shed;            /* by the queue's limits */
+    uint64_t buckets;         /* of kvroute.take, now */
+    uint64_t buckets_evicted; /* before they were full again, for lack of room */
+    uint64_t slow_policy_warnings;
+    uint64_t shadow_holds;
+    const kvr_refusal *shadow_refusals; /* what the shadow would have refused, by reason */
+    uint32_t shadow_refusal_count;
+} kvr_job_stats;
+
+void kvr_router_get_job_stats(const kvr_router *router, kvr_job_stats *stats);
 
 /* ---- The relay ---------------------------------------------------------------------------- */
 

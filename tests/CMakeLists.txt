@@ -3,7 +3,7 @@ pkg_check_modules(TESTING REQUIRED IMPORTED_TARGET cmocka jansson)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(kvr_support STATIC ${support_sources})
 target_include_directories(kvr_support PUBLIC .)
-target_link_libraries(kvr_support PUBLIC kvr_service PkgConfig::TESTING)
+target_link_libraries(kvr_support PUBLIC kvr_cli PkgConfig::TESTING)
 target_compile_definitions(kvr_support PUBLIC KVR_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # Builds one program from each file that matches, and lists their names in `programs`.

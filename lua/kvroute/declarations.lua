@@ -80,6 +80,8 @@ kvr_decoder *kvr_decoder_new(void);
 void kvr_decoder_free(kvr_decoder *decoder);
 kvr_status kvr_decoder_decode(kvr_decoder *decoder, const void *payload, size_t size,
                               kvr_batch *batch, kvr_error *error);
+bool kvr_payload_rank(kvr_text payload, uint32_t *dp_rank);
+bool kvr_payload_rank_hint(kvr_text payload, uint32_t *dp_rank);
 typedef enum { KVR_ENCODING_MAP, KVR_ENCODING_ARRAY } kvr_encoding;
 typedef struct kvr_encoder kvr_encoder;
 kvr_encoder *kvr_encoder_new(kvr_encoding encoding);
@@ -174,6 +176,16 @@ kvr_policy *kvr_policy_load(const char *directory, const kvr_policy_options *opt
                             kvr_error *error);
 void kvr_policy_free(kvr_policy *policy);
 void kvr_policy_get_info(kvr_policy *policy, kvr_policy_info *info);
+typedef struct {
+    const char *name;
+    const char *file;
+    uint64_t errors;
+    bool defined;
+    bool set_aside;
+} kvr_hook_info;
+bool kvr_policy_get_hook(const kvr_policy *policy, uint32_t hook, kvr_hook_info *info);
+bool kvr_watchdog_arm(void);
+void kvr_watchdog_disarm(void);
 typedef struct kvr_router kvr_router;
 typedef struct kvr_worker kvr_worker;
 typedef struct {
@@ -324,6 +336,9 @@ void kvr_router_set_policy(kvr_router *router, kvr_policy *policy);
 kvr_policy *kvr_router_policy(kvr_router *router);
 void kvr_router_set_shadow(kvr_router *router, kvr_policy *policy);
 kvr_policy *kvr_router_shadow(kvr_router *router);
+kvr_policy *kvr_router_swap_policy(kvr_router *router, kvr_policy *policy);
+kvr_policy *kvr_router_swap_shadow(kvr_router *router, kvr_policy *policy);
+uint64_t kvr_router_hook_errors(const kvr_router *router, uint32_t hook);
 kvr_status kvr_router_map_medium(kvr_router *router, kvr_text medium, kvr_tier tier,
                                  kvr_error *error);
 void kvr_router_set_time(kvr_router *router, double now_s);
@@ -344,6 +359,8 @@ kvr_status kvr_worker_ingest(kvr_worker *worker, const void *payload, size_t siz
 kvr_status kvr_worker_apply(kvr_worker *worker, const kvr_batch *batch, kvr_verdict *verdicts);
 void kvr_worker_empty(kvr_worker *worker);
 void kvr_worker_restart(kvr_worker *worker);
+void kvr_worker_forget_adapter(kvr_worker *worker, kvr_text lora_name);
+kvr_status kvr_worker_set_store(kvr_worker *worker, kvr_text name, kvr_tier tier);
 void kvr_worker_set_state(kvr_worker *worker, kvr_worker_state state);
 void kvr_worker_set_eventless(kvr_worker *worker, bool eventless);
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens);
@@ -351,12 +368,253 @@ kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uin
 void kvr_worker_set_hidden(kvr_worker *worker, bool hidden);
 void kvr_worker_set_outside_load(kvr_worker *worker, const kvr_load *load);
 void kvr_worker_report(kvr_worker *worker, double running, double waiting, double kv_usage);
+kvr_status kvr_worker_set_metric(kvr_worker *worker, kvr_text name, double value);
+typedef enum { KVR_ROLE_BOTH, KVR_ROLE_PREFILL, KVR_ROLE_DECODE } kvr_role;
+typedef enum {
+    KVR_CONDITION_HEALTHY,
+    KVR_CONDITION_PROBING,
+    KVR_CONDITION_RESTING,
+    KVR_CONDITION_UNRESPONSIVE
+} kvr_worker_condition;
+typedef struct {
+    kvr_role role;
+    kvr_worker_condition condition;
+    double failures;
+    double max_model_len;
+    double engine_booked;
+} kvr_worker_traits;
+void kvr_worker_set_role(kvr_worker *worker, kvr_role role);
+void kvr_worker_set_max_model_len(kvr_worker *worker, uint64_t tokens);
+void kvr_worker_set_condition(kvr_worker *worker, kvr_worker_condition condition,
+                              uint32_t failures);
+void kvr_worker_get_traits(const kvr_worker *worker, kvr_worker_traits *traits);
 void *kvr_worker_context(const kvr_worker *worker);
 void kvr_worker_get_info(kvr_worker *worker, kvr_worker_info *info);
 typedef bool (*kvr_write_fn)(void *context, const void *data, size_t size);
 kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context);
 kvr_status kvr_worker_restore(kvr_worker *worker, const void *data, size_t size, double age_s,
                               kvr_error *error);
+typedef struct kvr_saving kvr_saving;
+typedef struct kvr_restoring kvr_restoring;
+kvr_saving *kvr_saving_new(kvr_worker *worker);
+kvr_saving *kvr_saving_new_learned(kvr_router *router);
+kvr_status kvr_saving_next(kvr_saving *saving, kvr_text *piece, bool *more);
+void kvr_saving_free(kvr_saving *saving);
+kvr_restoring *kvr_restoring_new(kvr_worker *worker, kvr_text saved, double age_s);
+kvr_restoring *kvr_restoring_new_learned(kvr_router *router, kvr_text saved);
+bool kvr_restoring_step(kvr_restoring *restoring);
+kvr_status kvr_restoring_finish(kvr_restoring *restoring, kvr_worker *worker, kvr_error *error);
+void kvr_restoring_free(kvr_restoring *restoring);
+typedef struct kvr_digest kvr_digest;
+typedef enum {
+    KVR_PIECE_TEXT,
+    KVR_PIECE_USER,
+    KVR_PIECE_REPLY,
+    KVR_PIECE_REASONING,
+    KVR_PIECE_MEDIA
+} kvr_piece_kind;
+typedef struct {
+    kvr_text text;
+    uint64_t frame;
+    kvr_piece_kind kind;
+} kvr_piece;
+typedef struct {
+    size_t size;
+    const kvr_piece *pieces;
+    uint32_t piece_count;
+    uint64_t template_hash;
+    kvr_text lora_name;
+    kvr_text cache_salt;
+    kvr_text session_id;
+} kvr_digest_config;
+typedef struct {
+    uint64_t text_bytes;
+    uint64_t known_bytes;
+    bool promised;
+    bool wants_tokens;
+} kvr_digest_info;
+kvr_digest *kvr_digest_new(const kvr_digest_config *config);
+void kvr_digest_free(kvr_digest *digest);
+void kvr_digest_get_info(const kvr_digest *digest, kvr_digest_info *info);
+typedef struct {
+    char text[40];
+} kvr_tag;
+void kvr_digest_tag(const kvr_digest *digest, uint64_t reservation_id, kvr_tag *tag);
+bool kvr_is_tag(kvr_text session_id);
+typedef enum {
+    KVR_ASK_NO,
+    KVR_ASK_UNKNOWN_TEXT,
+    KVR_ASK_REASONING,
+    KVR_ASK_FAILING,
+    KVR_ASK_LAYOUT
+} kvr_ask_reason;
+kvr_ask_reason kvr_router_should_ask(kvr_router *router, const kvr_request *request,
+                                     kvr_digest *digest);
+kvr_status kvr_router_learn_tokens(kvr_router *router, const kvr_request *request,
+                                   kvr_digest *digest);
+void kvr_digest_set_prompt_tokens(kvr_digest *digest, uint32_t tokens);
+typedef struct {
+    kvr_worker *worker;
+    uint64_t reservation_id;
+    uint32_t predicted_tokens;
+    uint32_t observed_tokens;
+} kvr_observation;
+typedef void (*kvr_observe_fn)(void *context, const kvr_observation *observation);
+void kvr_router_watch_hits(kvr_router *router, kvr_observe_fn observed, void *context);
+void kvr_router_set_learned_bytes(kvr_router *router, uint64_t bytes);
+typedef struct {
+    uint64_t prompts;
+    uint64_t bytes;
+    uint64_t max_bytes;
+    uint64_t learned_from_tags;
+    uint64_t learned_from_sessions;
+    uint64_t learned_from_tokens;
+    uint64_t forgotten;
+    uint64_t ambiguous;
+    uint64_t checks_passed;
+    uint64_t checks_failed;
+    uint64_t observed_requests;
+    uint64_t observed_tokens;
+    uint64_t predicted_tokens;
+    uint64_t failing_models;
+} kvr_learning_stats;
+void kvr_router_get_learning_stats(const kvr_router *router, kvr_learning_stats *stats);
+typedef enum { KVR_ECHO_UNKNOWN, KVR_ECHO_YES, KVR_ECHO_NO } kvr_echo;
+kvr_echo kvr_worker_echo(const kvr_worker *worker);
+typedef struct kvr_job kvr_job;
+typedef enum { KVR_PHASE_WHOLE, KVR_PHASE_PREFILL, KVR_PHASE_DECODE } kvr_phase;
+typedef enum {
+    KVR_RESULT_OK,
+    KVR_RESULT_CLIENT_ERROR,
+    KVR_RESULT_ENGINE_ERROR,
+    KVR_RESULT_CANCELLED,
+    KVR_RESULT_REFUSED
+} kvr_result;
+const char *kvr_result_name(kvr_result result);
+typedef enum {
+    KVR_SCALAR_NONE,
+    KVR_SCALAR_BOOLEAN,
+    KVR_SCALAR_NUMBER,
+    KVR_SCALAR_STRING
+} kvr_scalar_type;
+typedef struct {
+    kvr_scalar_type type;
+    double number;
+    kvr_text string;
+} kvr_scalar;
+typedef void (*kvr_field_fn)(void *context, kvr_text path, kvr_scalar *value);
+typedef struct {
+    kvr_worker *worker;
+    bool has_adapter;
+} kvr_target;
+typedef uint32_t (*kvr_targets_fn)(void *context, kvr_phase phase, const kvr_target **targets);
+typedef uint32_t (*kvr_count_fn)(void *context, kvr_text model);
+typedef struct {
+    size_t size;
+    void *context;
+    kvr_field_fn field;
+    kvr_targets_fn targets;
+    kvr_count_fn count_workers;
+    kvr_text id;
+    kvr_text path;
+    kvr_text model;
+    kvr_text cache_salt;
+    kvr_text session;
+    kvr_text tenant;
+    double priority;
+    const kvr_pair *headers;
+    uint32_t header_count;
+    uint32_t max_tokens;
+    bool stream;
+    bool dry_run;
+} kvr_job_config;
+typedef struct {
+    const char *reason;
+    uint32_t http_status;
+    double retry_after_s;
+} kvr_job_refusal;
+kvr_status kvr_job_begin(kvr_router *router, const kvr_job_config *config, kvr_job **job,
+                         kvr_job_refusal *refusal);
+kvr_text kvr_router_refused_tenant(const kvr_router *router);
+typedef struct {
+    void *context;
+    kvr_text model;
+    kvr_text cache_salt;
+    kvr_text session;
+    kvr_text tenant;
+    double priority;
+    bool model_changed;
+    bool salt_changed;
+    bool held;
+    double waited_s;
+} kvr_job_info;
+void kvr_job_get_info(const kvr_job *job, kvr_job_info *info);
+typedef struct {
+    size_t size;
+    kvr_text model;
+    kvr_text routing_group;
+    kvr_prompt prompt;
+    const kvr_text *texts;
+    uint32_t text_count;
+    uint32_t other_tokens;
+    uint32_t sequences;
+    kvr_digest *digest;
+} kvr_job_prompt;
+kvr_status kvr_job_set_prompt(kvr_job *job, const kvr_job_prompt *prompt);
+typedef struct {
+    size_t size;
+    kvr_phase phase;
+    uint32_t try_number;
+    uint64_t held_bytes;
+    bool no_hold;
+    bool no_expiry;
+} kvr_place_options;
+typedef struct {
+    kvr_status status;
+    bool held;
+    kvr_decision decision;
+    kvr_job_refusal refusal;
+} kvr_placement;
+kvr_status kvr_job_place(kvr_job *job, const kvr_place_options *options, kvr_placement *placement);
+bool kvr_job_split(kvr_job *job, const kvr_candidate *decoder);
+void kvr_job_withdraw(kvr_job *job);
+typedef struct {
+    size_t size;
+    kvr_result result;
+    uint32_t http_status;
+    double cached_tokens;
+    double output_tokens;
+} kvr_job_outcome;
+void kvr_job_end(kvr_job *job, const kvr_job_outcome *outcome);
+void kvr_job_detach(kvr_job *job);
+kvr_status kvr_router_start(kvr_router *router, uint64_t reservation_id);
+kvr_status kvr_router_finish_try(kvr_router *router, uint64_t reservation_id,
+                                 const kvr_job_outcome *outcome);
+kvr_status kvr_router_move(kvr_router *router, uint64_t reservation_id, kvr_worker *worker);
+kvr_status kvr_router_set_remote_prefill(kvr_router *router, uint64_t reservation_id, bool remote);
+typedef struct {
+    size_t size;
+    uint64_t max_requests;
+    uint64_t max_bytes;
+    double max_wait_s;
+} kvr_queue_limits;
+kvr_status kvr_router_set_queue_limits(kvr_router *router, const kvr_queue_limits *limits);
+bool kvr_router_release_due(const kvr_router *router);
+kvr_job *kvr_router_release(kvr_router *router, kvr_placement *placement);
+typedef struct {
+    uint64_t jobs;
+    uint64_t held;
+    uint64_t held_bytes;
+    uint64_t holds;
+    uint64_t shed;
+    uint64_t buckets;
+    uint64_t buckets_evicted;
+    uint64_t slow_policy_warnings;
+    uint64_t shadow_holds;
+    const kvr_refusal *shadow_refusals;
+    uint32_t shadow_refusal_count;
+} kvr_job_stats;
+void kvr_router_get_job_stats(const kvr_router *router, kvr_job_stats *stats);
 typedef struct kvr_relay kvr_relay;
 typedef struct {
     uint64_t blocks;

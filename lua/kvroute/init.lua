@@ -5,6 +5,7 @@ local ffi = require("ffi")
 
 return {
   version = ffi.string(C.kvr_version()),
+  Digest = require("kvroute.digest"),
   Index = require("kvroute.index"),
   Policy = require("kvroute.policy"),
   Relay = require("kvroute.relay"),

@@ -183,6 +183,32 @@ function kinds.struct(ctype, schema)
   }
 end
 
+--- A struct that starts with its own size.
+---@param ctype string
+---@param schema kvroute.Schema
+---@return kvroute.Kind
+function kinds.sized(ctype, schema)
+  return {
+    put = function(values, name, keep)
+      local struct = ffi.new(ctype, { size = ffi.sizeof(ctype) })
+      return kinds.fill(struct, schema, values, name, keep)
+    end,
+    get = kinds.struct(ctype, schema).get,
+  }
+end
+
+--- Adds fields of one kind to a schema.
+---@param schema kvroute.Schema
+---@param kind kvroute.Kind
+---@param names string
+---@return kvroute.Schema
+function kinds.with_fields(schema, kind, names)
+  for name in names:gmatch("%S+") do
+    schema[name] = kind
+  end
+  return schema
+end
+
 ---@param kind kvroute.Kind
 ---@param pointer any
 ---@param count integer

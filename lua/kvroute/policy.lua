@@ -4,7 +4,6 @@ local C = require("kvroute.library")
 local ffi = require("ffi")
 local handle = require("kvroute.handle")
 local kinds = require("kvroute.kinds")
-local structs = require("kvroute.structs")
 
 ---@class kvroute.PolicyOptions
 ---@field seed? kvroute.U64
@@ -29,12 +28,16 @@ local OPTIONS = kinds.struct("kvr_policy_options", {
 local INFO = kinds.struct("kvr_policy_info", {
   version = kinds.string,
   last_error = kinds.string,
-  errors = structs.by_hook(kinds.u64),
-  defined = structs.by_hook(kinds.boolean),
-  set_aside = structs.by_hook(kinds.boolean),
   memory_bytes = kinds.u64,
   counters = kinds.map({ ctype = "kvr_policy_counter", key = "name", value = "value" },
     kinds.string, kinds.number, "counters", "counter_count"),
+})
+
+local HOOK = kinds.struct("kvr_hook_info", {
+  name = kinds.string,
+  errors = kinds.u64,
+  defined = kinds.boolean,
+  set_aside = kinds.boolean,
 })
 
 ---@class kvroute.Policy: kvroute.Handle
@@ -56,11 +59,27 @@ function Policy.load(directory, options)
   return (handle.own(Policy, pointer, C.kvr_policy_free))
 end
 
+---@param pointer any a kvr_policy
+---@return table[] # each as kvr_hook_info
+function Policy.hooks(pointer)
+  local hooks, info = {}, ffi.new("kvr_hook_info")
+  while C.kvr_policy_get_hook(pointer, #hooks, info) do
+    hooks[#hooks + 1] = HOOK.get(info)
+  end
+  return hooks
+end
+
 ---@return kvroute.PolicyInfo
 function Policy:info()
   local info = ffi.new("kvr_policy_info")
   C.kvr_policy_get_info(handle.pointer(Policy, self), info)
-  return INFO.get(info)
+  local result = INFO.get(info)
+  result.errors, result.defined, result.set_aside = {}, {}, {}
+  for _, hook in ipairs(Policy.hooks(self.pointer)) do
+    result.errors[hook.name], result.defined[hook.name] = hook.errors, hook.defined
+    result.set_aside[hook.name] = hook.set_aside
+  end
+  return result
 end
 
 return Policy

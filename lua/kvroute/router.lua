@@ -2,8 +2,11 @@
 -- Tables have the fields of the structs in kvroute.h, which documents them.
 
 local C = require("kvroute.library")
+local Digest = require("kvroute.digest")
+local Job = require("kvroute.job")
 local Policy = require("kvroute.policy")
 local Worker = require("kvroute.worker")
+local decisions = require("kvroute.decisions")
 local ffi = require("ffi")
 local handle = require("kvroute.handle")
 local kinds = require("kvroute.kinds")
@@ -33,15 +36,6 @@ local text, u32, u64 = kinds.text, kinds.u32, kinds.u64
 ---@field among? kvroute.RouterWorker[]
 ---@field reserve? boolean
 ---@field no_expiry? boolean
-
----@class kvroute.Decision
----@field chosen? table one of `candidates`; nil on a refusal
----@field candidates table[] each with the fields that a policy sees, and `score`
----@field prompt_tokens integer
----@field common_tokens integer
----@field reservation_id? kvroute.U64
----@field refusal? string
----@field policy_version string
 
 local OPTIONS = kinds.struct("kvr_router_options", {
   index_bytes = u64,
@@ -86,49 +80,34 @@ local REQUEST = kinds.struct("kvr_request", {
   no_expiry = boolean,
 })
 
----@param schema kvroute.Schema
----@param kind kvroute.Kind
----@param names string
----@return kvroute.Schema
-local function with_fields(schema, kind, names)
-  for name in names:gmatch("%S+") do
-    schema[name] = kind
-  end
-  return schema
-end
-
-local CANDIDATE = kinds.struct("kvr_candidate", with_fields({
-  instance_id = u64,
-  dp_rank = u32,
-  labels = structs.pairs("labels", "label_count"),
-}, number, [[gpu_tokens cpu_tokens disk_tokens external_tokens cached_tokens guessed_tokens
-  credit_tokens active_requests active_tokens pending_prefill_tokens resident_tokens capacity_tokens
-  evicted_age_s engine_running engine_waiting engine_kv_usage engine_age_s score]]))
-
-local DECISION = kinds.struct("kvr_decision", {
-  candidates = kinds.list(CANDIDATE, "kvr_candidate", "candidates", "candidate_count"),
-  prompt_tokens = u32,
-  common_tokens = u32,
-  reservation_id = u64,
-  refusal = kinds.string,
-  policy_version = kinds.string,
-})
-
 local OVERLAP =
   kinds.struct("kvr_overlap", { instance_id = u64, dp_rank = u32, tokens = structs.by_tier(u32) })
 
-local OUTCOME = { ok = boolean, cached_tokens = number, output_tokens = number }
-
-local STATS = kinds.struct("kvr_router_stats", with_fields({
+local STATS = kinds.struct("kvr_router_stats", kinds.with_fields({
   index = structs.index_stats,
   refusals = structs.refusals,
   worker_count = u32,
-  policy_errors = structs.by_hook(u64),
 }, u64, [[events_applied events_filtered bad_messages orphan_stores decisions refused_decisions
   reservations reservations_expired guesses guess_bytes shadow_decisions shadow_disagreements
   shadow_cached_tokens shadow_live_cached_tokens]]))
 
+local JOB_STATS = kinds.struct("kvr_job_stats", kinds.with_fields({
+  shadow_refusals = structs.tally("shadow_refusals", "shadow_refusal_count"),
+}, u64, [[jobs held held_bytes holds shed buckets buckets_evicted slow_policy_warnings
+  shadow_holds]]))
+
+local LEARNING_STATS = kinds.struct("kvr_learning_stats", kinds.with_fields({}, u64, [[prompts bytes
+  max_bytes learned_from_tags learned_from_sessions learned_from_tokens forgotten ambiguous
+  checks_passed checks_failed observed_requests observed_tokens predicted_tokens failing_models]]))
+
+local ASK_REASON = kinds.enum({ "no", "unknown_text", "reasoning", "failing", "layout" })
+
+local QUEUE_LIMITS =
+  kinds.sized("kvr_queue_limits", { max_requests = u64, max_bytes = u64, max_wait_s = number })
+
 ---@class kvroute.Router: kvroute.Handle
+---@field jobs table<kvroute.Job, true> the open ones
+---@field revision integer counts the changes that leave a copy of a candidate dangling
 local Router = handle.class("router")
 
 Router.close = handle.close
@@ -144,7 +123,9 @@ end
 ---@return kvroute.Router
 function Router.new(options)
   local router = C.kvr_router_new(argument(OPTIONS, options, "options"))
-  return handle.own(Router, router, C.kvr_router_free)
+  local self = handle.own(Router, router, C.kvr_router_free)
+  self.jobs, self.revision = {}, 0
+  return self
 end
 
 --- Takes `policy` over: it cannot be used again. The index and the load stay as they are.
@@ -205,7 +186,7 @@ end
 ---@param worker kvroute.RouterWorker
 function Router:remove_worker(worker)
   C.kvr_router_remove_worker(pointer(self), handle.pointer(Worker, worker, self))
-  worker.pointer = nil
+  worker.pointer, self.revision = nil, self.revision + 1
 end
 
 ---@param router kvroute.Router
@@ -235,18 +216,65 @@ end
 function Router:route(request)
   local result = ffi.new("kvr_decision") --[[@as any]]
   local status = C.kvr_router_route(pointer(self), convert_request(self, request), result)
-  if status ~= C.KVR_OK and status ~= C.KVR_EREFUSED then
-    return nil, select(2, handle.result(status))
-  end
-  local decision = DECISION.get(result)
-  if result.chosen ~= nil then
-    decision.chosen = decision.candidates[tonumber(result.chosen - result.candidates) + 1]
-  end
-  decision.reservation_id = decision.reservation_id ~= 0 and decision.reservation_id or nil
-  return decision
+  return decisions.of(status, result)
 end
 
---- Eases a reservation's load at its first output.
+--- Runs `accept`. A refusal is `nil, reason, { status = ..., retry_after_s = ... }`.
+---@param config kvroute.JobConfig
+---@return kvroute.Job?, string?, kvroute.Refusal?
+function Router:begin(config)
+  pointer(self)
+  return Job.begin(self, config)
+end
+
+---@param limits { max_requests?: integer, max_bytes?: integer, max_wait_s?: number }
+---@return true?, string?
+function Router:set_queue_limits(limits)
+  local router = pointer(self)
+  return handle.result(
+    C.kvr_router_set_queue_limits(router, argument(QUEUE_LIMITS, limits, "limits")))
+end
+
+--- The next job to leave the queue, and what Job:place would have returned. Nil if none can now.
+---@return kvroute.Job?, kvroute.Decision?, string?
+function Router:release()
+  while C.kvr_router_release_due(pointer(self)) do
+    local job, decision, message = Job.release(self)
+    if job then
+      return job, decision, message
+    end
+  end
+  return nil
+end
+
+--- A job's try has been sent: runs `start`.
+---@param reservation_id kvroute.U64
+---@return true?, string?
+function Router:start(reservation_id)
+  local router, id = pointer(self), argument(u64, reservation_id, "reservation_id")
+  return handle.result(C.kvr_router_start(router, id))
+end
+
+--- Moves a reservation to the worker that really serves it.
+---@param reservation_id kvroute.U64
+---@param worker kvroute.RouterWorker
+---@return true?, string?
+function Router:move(reservation_id, worker)
+  local router, id = pointer(self), argument(u64, reservation_id, "reservation_id")
+  return handle.result(C.kvr_router_move(router, id, handle.pointer(Worker, worker, self)))
+end
+
+--- While `remote`, another worker computes the prompt, so the reservation books no prefill.
+---@param reservation_id kvroute.U64
+---@param remote boolean
+---@return true?, string?
+function Router:set_remote_prefill(reservation_id, remote)
+  local router, id = pointer(self), argument(u64, reservation_id, "reservation_id")
+  return handle.result(
+    C.kvr_router_set_remote_prefill(router, id, argument(boolean, remote, "remote")))
+end
+
+--- Call at the first output token. The request leaves `pending_prefill_tokens`, and stays active.
 ---@param reservation_id kvroute.U64
 ---@return true?, string?
 function Router:prefill_complete(reservation_id)
@@ -254,22 +282,68 @@ function Router:prefill_complete(reservation_id)
   return handle.result(C.kvr_router_prefill_complete(router, id))
 end
 
---- Releases a reservation.
+--- Releases a reservation, and runs `finish` if its try was sent.
 ---@param reservation_id kvroute.U64
----@param outcome? { ok?: boolean, cached_tokens?: number, output_tokens?: number } a success
+---@param outcome? kvroute.JobOutcome a success
 ---@return true?, string?
 function Router:finish(reservation_id, outcome)
   local router, id = pointer(self), argument(u64, reservation_id, "reservation_id")
-  local unknown = ffi.new("kvr_outcome", true, 0 / 0, 0 / 0)
-  return handle.result(C.kvr_router_finish(router, id,
-    kinds.fill(unknown, OUTCOME, outcome, "outcome", {})))
+  return handle.result(C.kvr_router_finish_try(router, id, decisions.outcome(outcome)))
+end
+
+--- Why to wait for a tokenizer before routing the digest's text, or nil if there is no need.
+---@param request kvroute.RouteRequest only its `model` and `routing_group` count
+---@param digest kvroute.Digest
+---@return string?
+function Router:should_ask(request, digest)
+  local reason = ASK_REASON.get(C.kvr_router_should_ask(pointer(self),
+    convert_request(self, request), handle.pointer(Digest, digest)))
+  return reason ~= "no" and reason or nil
+end
+
+--- Teaches that the digest's text has the tokens in `request.prompt`.
+---@param request kvroute.RouteRequest
+---@param digest kvroute.Digest
+---@return true?, string?
+function Router:learn_tokens(request, digest)
+  return handle.result(C.kvr_router_learn_tokens(pointer(self), convert_request(self, request),
+    handle.pointer(Digest, digest)))
+end
+
+--- Past `bytes` the least recently used prompts are forgotten. 0 is the default.
+---@param bytes integer
+function Router:set_learned_bytes(bytes)
+  C.kvr_router_set_learned_bytes(pointer(self), argument(u64, bytes, "bytes"))
+end
+
+---@return table # as kvr_learning_stats
+function Router:learning_stats()
+  local stats = ffi.new("kvr_learning_stats")
+  C.kvr_router_get_learning_stats(pointer(self), stats)
+  return LEARNING_STATS.get(stats)
 end
 
 ---@return table # as kvr_router_stats
 function Router:stats()
   local stats = ffi.new("kvr_router_stats")
   C.kvr_router_get_stats(pointer(self), stats)
-  return STATS.get(stats)
+  local result = STATS.get(stats)
+  result.policy_errors = {}
+  for at, hook in ipairs(Policy.hooks(C.kvr_router_policy(self.pointer))) do
+    result.policy_errors[hook.name] = u64.get(C.kvr_router_hook_errors(self.pointer, at - 1))
+  end
+  return result
 end
+
+---@return table # as kvr_job_stats
+function Router:job_stats()
+  local stats = ffi.new("kvr_job_stats")
+  C.kvr_router_get_job_stats(pointer(self), stats)
+  return JOB_STATS.get(stats)
+end
+
+-- These run hooks that may read a job's body, and compiled code must not call C that calls back.
+jit.off(Router.start)
+jit.off(Router.move)
 
 return Router

@@ -7,7 +7,6 @@ local boolean, number, text = kinds.boolean, kinds.number, kinds.text
 local u32, u64 = kinds.u32, kinds.u64
 
 local TIERS = { "gpu", "cpu", "disk", "external" }
-local HOOKS = { "gate", "key", "group", "weight", "score", "pick", "finish" }
 
 --- A Lua number below 2^53, and else a boxed integer such as `1ULL`.
 ---@alias kvroute.U64 integer|ffi.cdata*
@@ -70,12 +69,6 @@ function structs.by_tier(kind)
   return kinds.named(TIERS, kind)
 end
 
----@param kind kvroute.Kind
----@return kvroute.Kind
-function structs.by_hook(kind)
-  return kinds.named(HOOKS, kind)
-end
-
 --- Labels or headers.
 ---@param pointer string
 ---@param count string
@@ -85,8 +78,16 @@ function structs.pairs(pointer, count)
   return kinds.map(item, text, text, pointer, count)
 end
 
-structs.refusals = kinds.map({ ctype = "kvr_refusal", key = "reason", value = "count" },
-  kinds.string, u64, "refusals", "refusal_count")
+--- Counts by reason.
+---@param pointer string
+---@param count string
+---@return kvroute.Compound
+function structs.tally(pointer, count)
+  local item = { ctype = "kvr_refusal", key = "reason", value = "count" }
+  return kinds.map(item, kinds.string, u64, pointer, count)
+end
+
+structs.refusals = structs.tally("refusals", "refusal_count")
 
 ---@type kvroute.Compound
 local lookahead = {

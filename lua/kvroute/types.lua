@@ -35,16 +35,39 @@
 ---@field engine_waiting? number
 ---@field engine_kv_usage? number from 0 to 1
 ---@field engine_age_s? number the age of those three figures
+---@field engine_booked? number the peak of `active_requests` while those figures were read
+---@field metrics table<string, number?> the engine's series that the setting `engine_metrics` names
+---@field role "both"|"prefill"|"decode"
+---@field condition "healthy"|"probing"|"resting"|"unresponsive" as outlier detection has it
+---@field failures number consecutive failed tries
+---@field max_model_len? number
+---@field has_adapter? boolean the request's adapter is loaded there now, or it needs none
 ---@field score number only in `pick`: what `score` returned
 
+--- `accept` may set `model`, `cache_salt`, `tenant`, `priority` and `session`. All else is fixed.
 ---@class (exact) kvroute.Request
+---@field id? string
+---@field path? string such as "/v1/chat/completions"
+---@field stream boolean
+---@field dry_run boolean it only asks, and nothing will be sent
 ---@field model string
 ---@field lora_name? string
 ---@field cache_salt? string
----@field prompt_tokens number estimated, if the router has only the text
----@field common_tokens number the prefix that every candidate holds
+---@field prompt_tokens number estimated, if the router has only the text; nil in `accept`
+---@field common_tokens number the prefix that every candidate holds; nil in `accept`
+---@field has_tokens boolean whether the router has the prompt's tokens; nil in `accept`
 ---@field max_tokens? number
 ---@field session? string
+---@field tenant? string
+---@field priority number 0 unless set; higher goes first
+---@field tenant_requests number the tenant's requests in flight
+---@field tenant_tokens number the tokens that the tenant was served lately
+---@field try integer from 1
+---@field phase? "prefill"|"decode"
+---@field waited_s number in the queue
+---@field state table the policy's own, until `done`
+---@field workers_for fun(self: kvroute.Request, model: string): integer that could take it now
+---@field field fun(self: kvroute.Request, path: string): any a scalar of the body, as in "a.b"
 ---@field time_s number as kvroute.now()
 ---@field worker_count integer how many candidates there are
 ---@field fleet_requests number the sum of their `active_requests`
@@ -72,9 +95,21 @@
 ---@field lora_name? string
 ---@field cache_salt? string
 
---- How a request ended.
+---@alias kvroute.Result "ok"|"client_error"|"engine_error"|"cancelled"|"refused"
+
+--- The third value of a refusal: `return nil, "a_reason", { status = 429 }`.
+---@class (exact) kvroute.Refusal
+---@field status? integer from 400 to 599; 503 unless given
+---@field retry_after_s? number
+
+--- How a try ended, in `finish`, or a whole request, in `done`.
 ---@class (exact) kvroute.Outcome
 ---@field ok boolean
+---@field result kvroute.Result
+---@field status? integer the HTTP status
+---@field phase? "prefill"|"decode"
+---@field tenant? string
+---@field state table the same as `request.state`
 ---@field prompt_tokens number
 ---@field predicted_tokens number cached and guessed, when the worker was chosen
 ---@field cached_tokens? number as the engine reported
@@ -103,10 +138,22 @@ function kvroute.count(name, amount) end
 function kvroute.hash(value, seed) end
 
 --- The worker with the highest `score`, with ties drawn at random.
+--- With `wanted`, only those count for which `wanted(worker, argument)` is true, and it may be nil.
 ---@param workers kvroute.Worker[]
+---@param wanted? fun(worker: kvroute.Worker, argument: any): any
+---@param argument? any
 ---@return kvroute.Worker
-function kvroute.best(workers) end
+function kvroute.best(workers, wanted, argument) end
 
 --- The seconds since the policy was loaded. In the simulator and in specs, time is virtual.
 ---@return number
 function kvroute.now() end
+
+--- Draws on the token bucket `key`, which refills at `per_s` up to `burst`, and outlives edits. If
+--- it holds less than `amount`, nothing is taken, and `wait_s` says when it will hold enough.
+---@param key string
+---@param amount number
+---@param per_s number
+---@param burst number
+---@return boolean ok, number wait_s
+function kvroute.take(key, amount, per_s, burst) end

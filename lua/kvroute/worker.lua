@@ -21,6 +21,9 @@ local argument, u32, u64 = kinds.argument, kinds.u32, kinds.u64
 ---@field kv_usage? number
 
 local STATE = kinds.enum({ "up", "draining", "down" })
+local ROLE = kinds.enum({ "both", "prefill", "decode" })
+local CONDITION = kinds.enum({ "healthy", "probing", "resting", "unresponsive" })
+local ECHO = kinds.enum({ "unknown", "yes", "no" })
 local REPORT = { running = true, waiting = true, kv_usage = true }
 
 local LOAD = kinds.struct("kvr_load", {
@@ -60,6 +63,7 @@ local INFO = kinds.struct("kvr_worker_info", {
 })
 
 ---@class kvroute.RouterWorker: kvroute.Handle
+---@field owner kvroute.Router
 local Worker = handle.class("worker")
 
 ---@param self kvroute.RouterWorker
@@ -96,6 +100,27 @@ function Worker:restart()
   C.kvr_worker_restart(pointer(self))
 end
 
+--- The adapter was reloaded under its name, so its blocks here are of no use.
+---@param lora_name string
+function Worker:forget_adapter(lora_name)
+  C.kvr_worker_forget_adapter(pointer(self), argument(kinds.text, lora_name, "lora_name"))
+end
+
+--- Workers of one model that name the same store share it. An empty name leaves the store.
+---@param name string
+---@param tier kvroute.Tier
+---@return true?, string?
+function Worker:set_store(name, tier)
+  return handle.result(C.kvr_worker_set_store(pointer(self), argument(kinds.text, name, "name"),
+    argument(structs.tier, tier, "tier")))
+end
+
+--- Whether its stores carry the session ids of its requests.
+---@return "unknown"|"yes"|"no"
+function Worker:echo()
+  return ECHO.get(C.kvr_worker_echo(pointer(self)))
+end
+
 ---@param state "up"|"draining"|"down"
 function Worker:set_state(state)
   C.kvr_worker_set_state(pointer(self), argument(STATE, state, "state"))
@@ -111,10 +136,38 @@ function Worker:set_capacity(tokens)
   C.kvr_worker_set_capacity(pointer(self), argument(u64, tokens, "tokens"))
 end
 
+---@param role "both"|"prefill"|"decode"
+function Worker:set_role(role)
+  C.kvr_worker_set_role(pointer(self), argument(ROLE, role, "role"))
+end
+
+---@param tokens integer 0 if unknown
+function Worker:set_max_model_len(tokens)
+  C.kvr_worker_set_max_model_len(pointer(self), argument(u64, tokens, "tokens"))
+end
+
+--- A resting or unresponsive worker is a candidate only for a request that has no other.
+---@param condition "healthy"|"probing"|"resting"|"unresponsive"
+---@param failures? integer consecutive failed tries
+function Worker:set_condition(condition, failures)
+  C.kvr_worker_set_condition(pointer(self), argument(CONDITION, condition, "condition"),
+    argument(u32, failures or 0, "failures"))
+end
+
+--- One of the engine's own series, for `worker.metrics`.
+---@param name string
+---@param value? number nil if unknown
+---@return true?, string?
+function Worker:set_metric(name, value)
+  return handle.result(C.kvr_worker_set_metric(pointer(self), argument(kinds.text, name, "name"),
+    argument(kinds.number, value or (0 / 0), "value")))
+end
+
 ---@param labels table<string, string>
 ---@return true?, string?
 function Worker:set_labels(labels)
   local worker, config = pointer(self), argument(LABELS, { labels = labels }, "worker")
+  self.owner.revision = self.owner.revision + 1
   return handle.result(C.kvr_worker_set_labels(worker, config.labels, config.label_count))
 end
 
@@ -146,7 +199,7 @@ function Worker:info()
   return INFO.get(info)
 end
 
---- What its stream has taught the index, salts included.
+--- The blocks that its events stored, salts included.
 ---@return string?, string?
 function Worker:save()
   local worker, pieces = pointer(self), {}

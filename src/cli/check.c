@@ -1,4 +1,4 @@
-/* check.c: `kvroute check`, which finds the mistakes in a policy directory or a configuration. */
+/* check.c: `kvroute check`, which finds the errors in a policy directory or a configuration. */
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
@@ -9,8 +9,6 @@
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/policy/inspect.h"
-#include "core/policy/sources.h"
-#include "core/policy/watchdog.h"
 #include "daemon/config/config.h"
 
 /* As a compiler would, so that editors can jump to the line. */
@@ -36,15 +34,15 @@ static int check_policy(const char *directory) {
     kvr_policy_info info;
     kvr_policy_get_info(policy, &info);
     printf("%s: ok, version %s\n", directory, info.version);
-    const char *doubt =
-        "no file here defines a hook; gate.lua, key.lua, weight.lua and score.lua do";
-    for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
-        const char *place = kvr_policy_place(policy, hook);
-        printf("  %-8s%s\n", kvr_hook_name(hook), place ? place : "default");
-        doubt = place ? kvr_policy_doubt(policy) : doubt;
+    const char *warning = "no file here defines a hook; gate.lua, key.lua, weight.lua, score.lua, "
+                          "request.lua and queue.lua do";
+    for (kvr_hook_id hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        const char *location = kvr_policy_hook_location(policy, hook);
+        printf("  %-8s%s\n", kvr_hook_list[hook].name, location ? location : "default");
+        warning = location ? kvr_policy_warning(policy) : warning;
     }
-    if (doubt) {
-        complain("warning: ", doubt);
+    if (warning) {
+        complain("warning: ", warning);
     }
     kvr_policy_free(policy);
     return 0;
@@ -62,8 +60,8 @@ static int check_config(const char *path) {
 /* A hook file stands for its directory, since it may require its siblings. */
 static int check_file(const char *path) {
     const char *slash = strrchr(path, '/');
-    for (size_t i = 0; i < KVR_HOOK_FILE_COUNT; i++) {
-        if (strcmp(slash ? slash + 1 : path, kvr_hook_files[i]) == 0) {
+    for (kvr_hook_id hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        if (strcmp(slash ? slash + 1 : path, kvr_hook_list[hook].file) == 0) {
             char copy[PATH_MAX];
             snprintf(copy, sizeof copy, "%s", path);
             return check_policy(dirname(copy));
@@ -77,7 +75,7 @@ int kvr_command_check(int argc, char **argv) {
     kvr_usage usage = {
         .synopsis = "check DIR | FILE",
         .about = "Loads a policy directory and tries its hooks on sample events and requests, or\n"
-                 "reads a configuration file and the policies that it names. On a mistake it\n"
+                 "reads a configuration file and the policies that it names. On an error it\n"
                  "prints the file and line, and exits with 1.",
         .operand_name = "DIR",
         .operand = &path};

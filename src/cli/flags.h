@@ -32,10 +32,10 @@ typedef struct {
 } kvr_usage;
 
 /* `argv[0]` is the command's name. Returns true if the command should run. Otherwise it has
- * printed the help or the mistake, and `exit_status` is set. */
+ * printed the help or the error, and `exit_status` is set. */
 bool kvr_flags_parse(const kvr_usage *usage, int argc, char **argv, int *exit_status);
 
-/* Prints a mistake in the arguments, and returns KVR_EXIT_USAGE. */
+/* Prints an error in the arguments, and returns KVR_EXIT_USAGE. */
 int kvr_usage_error(const char *command, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 

@@ -13,7 +13,7 @@ static const struct {
     {"serve", kvr_command_serve, "Run the router"},
     {"demo", kvr_command_demo, "Watch a router and simulated engines at work"},
     {"init", kvr_command_init, "Write a starter policy, its spec and editor stubs"},
-    {"check", kvr_command_check, "Find the mistakes in a policy directory or a configuration"},
+    {"check", kvr_command_check, "Find the errors in a policy directory or a configuration"},
     {"sim", kvr_command_sim, "Compare policies on a trace, in virtual time"},
     {"tap", kvr_command_tap, "Print an engine's events, each with its verdict"},
     {"relay", kvr_command_relay, "Consolidate an engine's streams into a GPU-only one"},

@@ -3,11 +3,10 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
-#include "core/policy/watchdog.h"
 #include "daemon/daemon.h"
 #include "daemon/watcher.h"
 
-enum { MOST_FLAGS = 64 };
+enum { MOST_FLAGS = 96 };
 
 /* What the command line said of one setting. */
 typedef struct {

@@ -1,236 +1,81 @@
-/* kvroute sim: compares policies on a trace, in virtual time. */
+/* kvroute sim: compares policies and fleets on a workload, in virtual time. */
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/commands.h"
-#include "cli/flags.h"
+#include "cli/sim_arguments.h"
 #include "core/base/assets.h"
-#include "core/base/bounds.h"
 #include "core/base/log.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/policy/watchdog.h"
-#include "sim/replay/replay.h"
-#include "sim/workload/generate.h"
+#include "sim/replay/fit.h"
+#include "sim/report/report.h"
+#include "sim/workload/read.h"
 
 static const char DEFAULT_POLICY[] = "default";
-
-/* The arguments, in the units that they are typed in. */
-typedef struct {
-    char **words; /* all of them, and then NULL */
-    const char *trace;
-    const char *html;
-    bool json;
-    kvr_words policies;
-    uint64_t workers;
-    uint64_t seed;
-    double speedup;
-    double slowdown;
-    double step_ms;
-    double context_ns;
-    double prefill_us;
-    double attention_ns;
-    double host_load_us;
-    uint64_t step_tokens;
-    uint64_t cache_tokens;
-    uint64_t host_tokens;
-    double event_delay_ms;
-    double poll_ms;
-    kvr_chat_options chats;
-} arguments;
+static const double SHORTEST_MEAN_SESSION_S = 200; /* of generated agents, so that none repeats */
 
 typedef struct {
-    const arguments *given;
+    kvr_sim_arguments given;
+    char **words; /* the command line, and then NULL */
     kvr_trace trace;
-    KVR_ARRAY(char *) names;
-    KVR_ARRAY(kvr_result) results;
+    kvr_buf fitted; /* what the fit found, in words */
     kvr_buf setting;
-} comparison;
+} command;
 
-static arguments default_arguments(void) {
-    const kvr_engine_speed *speed = &kvr_default_speed;
-    return (arguments){.workers = 8,
-                       .seed = 1,
-                       .speedup = 1,
-                       .slowdown = 1,
-                       .step_ms = speed->step_s * 1e3,
-                       .context_ns = speed->context_s * 1e9,
-                       .prefill_us = speed->prefill_s * 1e6,
-                       .attention_ns = speed->attention_s * 1e9,
-                       .host_load_us = speed->host_load_s * 1e6,
-                       .step_tokens = speed->step_tokens,
-                       .cache_tokens = 430000,
-                       .chats = kvr_default_chats};
-}
+/* ---- Policies ---- */
 
-static bool parse(arguments *to, int argc, char **argv, int *exit_status) {
-    kvr_chat_options *chats = &to->chats;
-    const kvr_flag flags[] = {
-        {"policies", "DIR...", "Directories, library:NAME or default (default: all built in)",
-         .words = &to->policies},
-        {"trace", "FILE", "Mooncake JSON lines, or - for standard input (default: chats)",
-         .string = &to->trace},
-        {"workers", "N", "Engines in the fleet (8)", .integer = &to->workers},
-        {"speedup", "X", "Divide the arrival times by this (1)", .number = &to->speedup},
-        {"seed", "N", "Of ties, policies' draws and the chats (1)", .integer = &to->seed},
-        {"json", NULL, "Print JSON in place of the table", .on = &to->json},
-        {"html", "FILE", "Also write a report that needs no other file", .string = &to->html},
-        {"event-delay-ms", "MS", "From a cache's change to the router's knowing it (0)",
-         .number = &to->event_delay_ms},
-        {"poll-ms", "MS", "Between polls of the engines' own load (0: always fresh)",
-         .number = &to->poll_ms},
-        {"cache-tokens", "N", "Engine: its GPU cache (430000)", .integer = &to->cache_tokens},
-        {"host-tokens", "N", "Engine: its host-memory tier (0: none)", .integer = &to->host_tokens},
-        {"slowdown", "X", "Engine: multiply all its times by this (1)", .number = &to->slowdown},
-        {"step-ms", "MS", "Engine: the least time for a step (8)", .number = &to->step_ms},
-        {"step-tokens", "N", "Engine: the most that a step prefills (8192)",
-         .integer = &to->step_tokens},
-        {"context-ns", "NS", "Engine: a step's time per prompt token in decode (40)",
-         .number = &to->context_ns},
-        {"prefill-us", "US", "Engine: the time to prefill a token (32)", .number = &to->prefill_us},
-        {"attention-ns", "NS", "Engine: more, for each token before it (1)",
-         .number = &to->attention_ns},
-        {"host-load-us", "US", "Engine: the time to fetch a token from the host (4)",
-         .number = &to->host_load_us},
-        {"chats", "N", "Chats: how many (1500)", .integer = &chats->chats},
-        {"systems", "N", "Chats: different system prompts (8)", .integer = &chats->systems},
-        {"system-tokens", "N", "Chats: a system prompt's length (2000)",
-         .integer = &chats->system_tokens},
-        {"turns", "X", "Chats: mean turns (5)", .number = &chats->turns},
-        {"message-tokens", "X", "Chats: a message's mean length (1000)",
-         .number = &chats->message_tokens},
-        {"output-tokens", "X", "Chats: an answer's mean length (250)",
-         .number = &chats->output_tokens},
-        {"start-gap-s", "S", "Chats: the mean time between new ones (0.2)",
-         .number = &chats->start_gap_s},
-        {"turn-gap-s", "S", "Chats: the mean time between turns (30)",
-         .number = &chats->turn_gap_s},
-    };
-    kvr_usage usage = {
-        .synopsis = "sim [--trace FILE] [--policies DIR...] [options]",
-        .about = "Replays a trace, or generated chats, through the real event path, index and\n"
-                 "policies, against model engines in virtual time. Runs are repeatable.",
-        .flags = flags,
-        .flag_count = KVR_COUNT(flags)};
-    return kvr_flags_parse(&usage, argc, argv, exit_status);
-}
-
-static bool are_one_file(const char *path, const char *other) {
-    struct stat a;
-    struct stat b;
-    return path && other && stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
-           a.st_ino == b.st_ino;
-}
-
-/* The bounds keep every time finite, and every count within its type. */
-static int check_arguments(const arguments *given) {
-    const kvr_chat_options *chats = &given->chats;
-    const struct {
-        const char *name;
-        double value, least, most;
-    } ranges[] = {
-        {"workers", (double)given->workers, 1, KVR_MAX_WORKERS},
-        {"speedup", given->speedup, 1e-3, 1e6},
-        {"slowdown", given->slowdown, 1e-3, 1e6},
-        {"event-delay-ms", given->event_delay_ms, 0, 1e9},
-        {"cache-tokens", (double)given->cache_tokens, 1, INT32_MAX},
-        {"host-tokens", (double)given->host_tokens, 0, INT32_MAX},
-        {"step-ms", given->step_ms, 1e-3, 1e6},
-        {"step-tokens", (double)given->step_tokens, 1, KVR_MAX_PROMPT_TOKENS},
-        {"context-ns", given->context_ns, 0, 1e9},
-        {"prefill-us", given->prefill_us, 0, 1e9},
-        {"attention-ns", given->attention_ns, 0, 1e9},
-        {"host-load-us", given->host_load_us, 0, 1e9},
-        {"chats", (double)chats->chats, 1, KVR_MAX_TRACE_REQUESTS},
-        {"systems", (double)chats->systems, 1, KVR_MAX_TRACE_REQUESTS},
-        {"turns", chats->turns, 1, 1e6},
-        {"start-gap-s", chats->start_gap_s, 0, 1e6},
-        {"turn-gap-s", chats->turn_gap_s, 0, 1e6},
-    };
-    for (size_t i = 0; i < KVR_COUNT(ranges); i++) {
-        if (ranges[i].value < ranges[i].least || ranges[i].value > ranges[i].most) {
-            return kvr_usage_error("sim", "--%s must be from %.10g to %.10g", ranges[i].name,
-                                   ranges[i].least, ranges[i].most);
-        }
-    }
-    if (given->trace && !kvr_chats_are_default(chats)) {
-        return kvr_usage_error("sim", "the options for generated chats do not apply to --trace");
-    }
-    if (are_one_file(given->html, given->trace)) {
-        return kvr_usage_error("sim", "--html would overwrite the trace");
-    }
-    return 0;
-}
-
-static const char *workload_name(const arguments *given) {
-    if (!given->trace) {
-        return "Generated chats";
-    }
-    return strcmp(given->trace, "-") == 0 ? "standard input" : given->trace;
-}
-
-static kvr_status load_trace(comparison *run, kvr_error *error) {
-    const char *path = run->given->trace;
-    if (!path) {
-        return kvr_chats_generate(&run->trace, &run->given->chats, run->given->seed, error);
-    }
-    if (strcmp(path, "-") == 0) {
-        return kvr_trace_read(&run->trace, stdin, workload_name(run->given), error);
-    }
-    FILE *file = fopen(path, "rbe");
-    if (!file) {
-        return kvr_fail(error, KVR_EIO, "%s: %s", path, strerror(errno));
-    }
-    kvr_status status = kvr_trace_read(&run->trace, file, path, error);
-    fclose(file);
-    return status;
-}
-
-static bool add_name(comparison *run, const char *prefix, kvr_text name) {
+static bool add_name(kvr_study *study, const char *prefix, kvr_text name) {
     char *joined = NULL;
-    return KVR_RESERVE(run->names, run->names.count + 1) &&
+    return KVR_RESERVE(study->policies, study->policies.count + 1) &&
            asprintf(&joined, "%s%.*s", prefix, KVR_TEXT_ARG(name)) >= 0 &&
-           KVR_PUSH(run->names, joined);
+           KVR_PUSH(study->policies, joined);
 }
 
-static bool add_built_in_names(comparison *run) {
+/* Assets are sorted, so a folder's files come together. */
+static bool add_library(kvr_study *study) {
     static const char library[] = "policies/library/";
-    bool added = add_name(run, "", kvr_text_of(DEFAULT_POLICY));
+    kvr_text last = {0};
+    bool added = true;
     for (size_t i = 0; added && i < kvr_asset_count; i++) {
         if (kvr_text_starts(kvr_text_of(kvr_assets[i].path), library)) {
-            const char *name = kvr_assets[i].path + strlen(library);
-            size_t size = strcspn(name, "/");
-            added = strcmp(name + size, "/score.lua") != 0 ||
-                    add_name(run, "library:", (kvr_text){name, size});
+            const char *path = kvr_assets[i].path + strlen(library);
+            kvr_text name = {path, strcspn(path, "/")};
+            added = kvr_text_equal(name, last) || add_name(study, "library:", name);
+            last = name;
         }
     }
     return added;
 }
 
-static kvr_status list_policies(comparison *run, kvr_error *error) {
-    const kvr_words *words = &run->given->policies;
-    bool added = words->count > 0 || add_built_in_names(run);
-    for (size_t i = 0; added && i < words->count; i++) {
-        added = add_name(run, "", kvr_text_of(words->items[i]));
+/* A sweep runs each policy many times, so it takes the default alone unless told otherwise. */
+static kvr_status list_policies(kvr_sim_arguments *given, kvr_error *error) {
+    kvr_study *study = &given->study;
+    bool sweeps = study->targets.count > 0 || study->prefill_workers.count > 1;
+    bool added = given->policies.count > 0 || (add_name(study, "", kvr_text_of(DEFAULT_POLICY)) &&
+                                               (sweeps || add_library(study)));
+    for (size_t i = 0; added && i < given->policies.count; i++) {
+        added = add_name(study, "", kvr_text_of(given->policies.items[i]));
     }
-    added = added && KVR_RESERVE(run->results, run->names.count);
     return added ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "out of memory");
 }
 
 /* A directory that happens to be called "default" comes before the built-in policy. */
-static kvr_policy *load_policy(const comparison *run, const char *name, kvr_error *error) {
+static kvr_policy *load_policy(void *context, const char *name, kvr_error *error) {
+    const kvr_sim_arguments *given = &((command *)context)->given;
     bool built_in = strcmp(name, DEFAULT_POLICY) == 0 &&
-                    (run->given->policies.count == 0 || access(name, F_OK) != 0);
-    kvr_policy_options options = {.seed = run->given->seed};
+                    (given->policies.count == 0 || access(name, F_OK) != 0);
+    kvr_policy_options options = {.seed = given->seed};
     return kvr_policy_load(built_in ? NULL : name, &options, error);
 }
 
-/* So that a mistake in the last policy does not wait for the runs of all the others. */
-static kvr_status try_policies(const comparison *run, kvr_error *error) {
-    for (size_t i = 0; i < run->names.count; i++) {
-        kvr_policy *policy = load_policy(run, run->names.items[i], error);
+/* So that an error in the last policy does not wait for the runs of all the others. */
+static kvr_status try_policies(command *run, kvr_error *error) {
+    const kvr_study *study = &run->given.study;
+    for (size_t i = 0; i < study->policies.count; i++) {
+        kvr_policy *policy = load_policy(run, study->policies.items[i], error);
         if (!policy) {
             return KVR_EINVAL;
         }
@@ -238,6 +83,95 @@ static kvr_status try_policies(const comparison *run, kvr_error *error) {
     }
     return KVR_OK;
 }
+
+/* ---- The workload and the engine ---- */
+
+static const char *name_of(const char *path) {
+    return strcmp(path, "-") == 0 ? "standard input" : path;
+}
+
+static kvr_status read_trace(kvr_trace *trace, const char *path, kvr_error *error) {
+    return strcmp(path, "-") == 0 ? kvr_trace_read(trace, stdin, name_of(path), error)
+                                  : kvr_trace_open(trace, path, error);
+}
+
+static void describe_fit(command *run, const kvr_fit *fit) {
+    const kvr_engine_speed *speed = &fit->speed;
+    kvr_buf_printf(
+        &run->fitted,
+        "Fitted to %u requests: their mean time on the engine is %.3f s, against %.3f s "
+        "recorded, and one request is typically %.0f%% off. The engine is --step-ms %.3g "
+        "--weights-ms %.3g --prefill-us %.3g --attention-ns %.3g --context-ns %.3g "
+        "--request-ms %.3g --cache-tokens %u",
+        fit->requests, fit->fitted_s, fit->observed_s, 100 * expm1(fit->typical_error),
+        fmax(1e-3, speed->step_s * 1e3), speed->weights_s * 1e3, speed->token_s * 1e6,
+        speed->attention_s * 1e9, speed->context_s * 1e9, speed->request_s * 1e3,
+        run->given.study.options.engine.cache_tokens);
+}
+
+static kvr_status fit_to(command *run, const kvr_trace *trace, kvr_error *error) {
+    kvr_sim_arguments *given = &run->given;
+    kvr_engine_model *engine = &given->study.options.engine;
+    kvr_engine_model recorded = *engine;
+    uint32_t capacity = kvr_fit_capacity(trace);
+    recorded.cache_tokens = capacity > 0 ? capacity : engine->cache_tokens;
+    kvr_fit fit;
+    kvr_error cause;
+    kvr_status status = kvr_fit_engine(trace, &recorded, &fit, &cause);
+    if (status != KVR_OK) {
+        return kvr_fail(error, status, "%s: %s", name_of(given->fit), cause.message);
+    }
+    engine->speed = fit.speed;
+    engine->cache_tokens = given->has_cache_tokens ? engine->cache_tokens : recorded.cache_tokens;
+    if (!given->has_workers) {
+        given->study.workers = KVR_MIN(trace->observed_workers, KVR_MAX_WORKERS);
+    }
+    describe_fit(run, &fit);
+    return KVR_OK;
+}
+
+/* The recorded trace is the workload too, unless another is named. */
+static kvr_status fit_engine(command *run, kvr_error *error) {
+    kvr_sim_arguments *given = &run->given;
+    bool is_workload =
+        given->trace ? strcmp(given->trace, given->fit) == 0 : given->study.options.agents == 0;
+    kvr_trace other = {0}, *trace = is_workload ? &run->trace : &other;
+    given->trace = is_workload ? given->fit : given->trace;
+    kvr_status status = read_trace(trace, given->fit, error);
+    status = status == KVR_OK ? fit_to(run, trace, error) : status;
+    kvr_trace_free(&other);
+    return status;
+}
+
+static kvr_status generate(command *run, kvr_error *error) {
+    const kvr_sim_arguments *given = &run->given;
+    const kvr_sim_options *options = &given->study.options;
+    kvr_status status = KVR_OK;
+    if (options->agents > 0) {
+        uint64_t each = 2 + (uint64_t)(options->duration_s / SHORTEST_MEAN_SESSION_S);
+        status = kvr_generate_agents(&run->trace, options->agents * each, given->seed, error);
+    }
+    if (status == KVR_OK && (options->agents == 0 || given->has_chats)) {
+        status = kvr_generate_chats(&run->trace, &given->chats, given->seed, error);
+    }
+    return status;
+}
+
+static kvr_status prepare(command *run, kvr_error *error) {
+    kvr_sim_arguments *given = &run->given;
+    kvr_sim_options *options = &given->study.options;
+    kvr_status status = given->fit ? fit_engine(run, error) : KVR_OK;
+    if (status == KVR_OK && run->trace.requests.count == 0) {
+        status = given->trace ? read_trace(&run->trace, given->trace, error) : generate(run, error);
+    }
+    if (status == KVR_OK && !kvr_trace_finish(&run->trace, given->trace && options->agents > 0)) {
+        return kvr_fail(error, KVR_ENOMEM, "out of memory");
+    }
+    options->engine.speed = kvr_speed_slowed(options->engine.speed, given->slowdown);
+    return status;
+}
+
+/* ---- Output ---- */
 
 /* So that a wrong path does not wait for the runs either. An earlier report stays as it is. */
 static kvr_status try_report(const char *path, kvr_error *error) {
@@ -250,66 +184,86 @@ static kvr_status try_report(const char *path, kvr_error *error) {
 
 /* The cursor is left at the line's start, so that a log line overwrites this one. */
 static void show_progress(void *context, double done) {
-    const comparison *run = context;
-    fprintf(stderr, "policy %zu of %zu: %2.0f%%\033[K\r", run->results.count, run->names.count,
+    const kvr_study *study = &((command *)context)->given.study;
+    size_t at = 0;
+    while (study->policies.items[at] != study->results.items[study->results.count - 1].policy) {
+        at++;
+    }
+    fprintf(stderr, "policy %zu of %zu: %2.0f%%\033[K\r", at + 1, study->policies.count,
             100 * done);
 }
 
-static kvr_replay_options replay_options(comparison *run) {
-    const arguments *given = run->given;
-    double slow = given->slowdown;
-    return (kvr_replay_options){.workers = (uint32_t)given->workers,
-                                .speedup = given->speedup,
-                                .speed = {.step_s = slow * given->step_ms / 1e3,
-                                          .context_s = slow * given->context_ns / 1e9,
-                                          .prefill_s = slow * given->prefill_us / 1e6,
-                                          .attention_s = slow * given->attention_ns / 1e9,
-                                          .host_load_s = slow * given->host_load_us / 1e6,
-                                          .step_tokens = (uint32_t)given->step_tokens},
-                                .cache_tokens = (uint32_t)given->cache_tokens,
-                                .host_tokens = (uint32_t)given->host_tokens,
-                                .event_delay_s = given->event_delay_ms / 1e3,
-                                .poll_s = given->poll_ms / 1e3,
-                                .progress = isatty(STDERR_FILENO) ? show_progress : NULL,
-                                .context = run};
-}
-
-static kvr_status replay_each(comparison *run, kvr_error *error) {
-    kvr_replay_options options = replay_options(run);
-    kvr_status status = KVR_OK;
-    for (size_t i = 0; i < run->names.count && status == KVR_OK; i++) {
-        kvr_result *result = &run->results.items[run->results.count++];
-        *result = (kvr_result){.policy = run->names.items[i]};
-        kvr_policy *policy = load_policy(run, result->policy, error);
-        status = policy ? kvr_replay(&run->trace, &options, policy, result, error) : KVR_EINVAL;
-    }
-    if (options.progress) {
-        fputs("\033[K", stderr);
-    }
-    return status;
-}
-
-static const char *describe(comparison *run) {
-    const arguments *given = run->given;
+static void describe_workload(command *run) {
+    const kvr_sim_arguments *given = &run->given;
+    const kvr_sim_options *options = &given->study.options;
     const kvr_trace *trace = &run->trace;
     kvr_buf *out = &run->setting;
-    size_t count = trace->requests.count;
-    kvr_buf_printf(out, "%s: %zu request%s in %.0f s, on %u worker%s with %u tokens of cache%s",
-                   workload_name(given), count, count > 1 ? "s" : "",
-                   trace->requests.items[count - 1].time_s / given->speedup,
-                   (unsigned)given->workers, given->workers > 1 ? "s" : "",
-                   (unsigned)given->cache_tokens, given->workers > 1 ? " each" : "");
-    if (given->host_tokens > 0) {
-        kvr_buf_printf(out, ", and %u on the host", (unsigned)given->host_tokens);
+    const char *generated = options->agents == 0 ? "Generated chats"
+                            : given->has_chats   ? "Generated agents and chats"
+                                                 : "Generated agents";
+    kvr_buf_puts(out, given->trace ? name_of(given->trace) : generated);
+    if (trace->form) {
+        kvr_buf_printf(out, ", in %s's form", trace->form);
     }
-    if (given->slowdown != 1) {
-        kvr_buf_printf(out, "; engine times x%g", given->slowdown);
+    if (options->agents > 0) {
+        kvr_buf_printf(out, ": %u session%s at a time", options->agents,
+                       options->agents > 1 ? "s" : "");
+        return;
     }
-    if (given->event_delay_ms > 0) {
-        kvr_buf_printf(out, "; events %g ms late", given->event_delay_ms);
+    size_t count = trace->requests.count, starts = trace->arrivals.count;
+    kvr_buf_printf(out, ": %zu request%s", count, count > 1 ? "s" : "");
+    if (starts < count) {
+        kvr_buf_printf(out, ", of which %zu wait for an answer and the rest arrive",
+                       count - starts);
+    }
+    kvr_buf_printf(out, " in %.0f s",
+                   kvr_trace_at(trace, trace->arrivals.items[starts - 1])->time_s /
+                       options->speedup);
+}
+
+static void describe_fleet(command *run) {
+    const kvr_study *study = &run->given.study;
+    const kvr_sim_options *options = &study->options;
+    kvr_buf *out = &run->setting;
+    bool many = study->workers > 1 || study->targets.count > 0;
+    kvr_buf_puts(out, ", on ");
+    if (study->targets.count == 0) {
+        kvr_buf_printf(out, "%u ", study->workers);
+    }
+    kvr_buf_printf(out, "worker%s with %u tokens of cache%s", many ? "s" : "",
+                   options->engine.cache_tokens, many ? " each" : "");
+    kvr_buf_puts(out, options->group_count > 0 ? " unless their pool differs" : "");
+    if (options->engine.host_tokens > 0) {
+        kvr_buf_printf(out, ", and %u on the host", options->engine.host_tokens);
+    }
+    if (run->given.slowdown != 1) {
+        kvr_buf_printf(out, "; engine times x%g", run->given.slowdown);
+    }
+    if (options->event_delay_s > 0) {
+        kvr_buf_printf(out, "; events %g ms late", options->event_delay_s * 1e3);
+    }
+    if (options->warmup_s > 0 || isfinite(options->duration_s)) {
+        kvr_buf_printf(out, "; measured from %g s", options->warmup_s);
+    }
+    if (isfinite(options->duration_s)) {
+        kvr_buf_printf(out, " to %g s", options->duration_s);
     }
     kvr_buf_puts(out, ".");
-    return kvr_buf_string(out);
+}
+
+static const char *describe(command *run) {
+    describe_workload(run);
+    describe_fleet(run);
+    double observed_s = kvr_trace_observed_latency_s(&run->trace);
+    if (!isnan(observed_s)) {
+        kvr_buf_printf(&run->setting, "\nThe trace recorded a mean latency of %.3f s%s.",
+                       observed_s,
+                       run->given.fit ? "" : "; to model its engines, give it to --fit");
+    }
+    if (run->given.fit) {
+        kvr_buf_printf(&run->setting, "\n%s", kvr_buf_string(&run->fitted));
+    }
+    return kvr_buf_string(&run->setting);
 }
 
 static kvr_status write_out(const kvr_buf *text, FILE *file, const char *name, kvr_error *error) {
@@ -323,15 +277,15 @@ static kvr_status write_out(const kvr_buf *text, FILE *file, const char *name, k
 }
 
 /* A report outlasts the terminal, so it also says what was typed. */
-static kvr_status write_report(comparison *run, kvr_error *error) {
+static kvr_status write_report(command *run, kvr_error *error) {
     kvr_buf_puts(&run->setting, "\nkvroute");
-    for (char **word = run->given->words; *word; word++) {
+    for (char **word = run->words; *word; word++) {
         kvr_buf_printf(&run->setting, " %s", *word);
     }
     kvr_buf page = {0};
-    kvr_results_html(&page, run->results.items, run->results.count, kvr_buf_string(&run->setting));
-    FILE *file = fopen(run->given->html, "we");
-    kvr_status status = write_out(&page, file, run->given->html, error);
+    kvr_report_html(&page, &run->given.study, kvr_buf_string(&run->setting));
+    FILE *file = fopen(run->given.html, "we");
+    kvr_status status = write_out(&page, file, run->given.html, error);
     if (file) {
         fclose(file);
     }
@@ -339,55 +293,58 @@ static kvr_status write_report(comparison *run, kvr_error *error) {
     return status;
 }
 
-static kvr_status print_results(comparison *run, kvr_error *error) {
+static kvr_status print_results(command *run, kvr_error *error) {
     const char *setting = describe(run);
     kvr_buf text = {0};
-    if (run->given->json) {
-        kvr_results_json(&text, run->results.items, run->results.count);
+    if (run->given.json && run->given.fit) {
+        kvr_log(KVR_LOG_INFO, "%s", kvr_buf_string(&run->fitted));
+    }
+    if (run->given.json) {
+        kvr_report_json(&text, &run->given.study);
     } else {
-        kvr_results_table(&text, run->results.items, run->results.count, setting);
+        kvr_report_table(&text, &run->given.study, setting);
     }
     kvr_status status = write_out(&text, stdout, "the results", error);
     kvr_buf_free(&text);
-    return status == KVR_OK && run->given->html ? write_report(run, error) : status;
+    return status == KVR_OK && run->given.html ? write_report(run, error) : status;
 }
 
-static void release(comparison *run) {
-    for (size_t i = 0; i < run->results.count; i++) {
-        kvr_result_free(&run->results.items[i]);
+static kvr_status run_study(command *run, kvr_error *error) {
+    kvr_study *study = &run->given.study;
+    study->trace = &run->trace;
+    study->load = load_policy;
+    study->options.context = run;
+    study->options.progress = isatty(STDERR_FILENO) ? show_progress : NULL;
+    kvr_status status = kvr_study_run(study, error);
+    if (study->options.progress) {
+        fputs("\033[K", stderr);
     }
-    for (size_t i = 0; i < run->names.count; i++) {
-        free(run->names.items[i]);
-    }
-    free(run->results.items);
-    free(run->names.items);
-    kvr_trace_free(&run->trace);
-    kvr_buf_free(&run->setting);
+    return status;
 }
 
-static int compare(const arguments *given) {
+static int simulate(command *run) {
     kvr_watchdog_arm();
-    comparison run = {.given = given};
     kvr_error error;
-    bool done = list_policies(&run, &error) == KVR_OK && try_policies(&run, &error) == KVR_OK &&
-                load_trace(&run, &error) == KVR_OK && try_report(given->html, &error) == KVR_OK &&
-                replay_each(&run, &error) == KVR_OK && print_results(&run, &error) == KVR_OK;
+    bool done = list_policies(&run->given, &error) == KVR_OK &&
+                try_policies(run, &error) == KVR_OK && prepare(run, &error) == KVR_OK &&
+                try_report(run->given.html, &error) == KVR_OK && run_study(run, &error) == KVR_OK &&
+                print_results(run, &error) == KVR_OK;
     if (!done) {
         kvr_log(KVR_LOG_ERROR, "%s", error.message);
     }
-    release(&run);
     kvr_watchdog_disarm();
     return done ? 0 : KVR_EXIT_FAILURE;
 }
 
 int kvr_command_sim(int argc, char **argv) {
-    arguments given = default_arguments();
-    given.words = argv;
+    command run = {.words = argv};
     int exit_status = 0;
-    if (parse(&given, argc, argv, &exit_status)) {
-        exit_status = check_arguments(&given);
-        exit_status = exit_status == 0 ? compare(&given) : exit_status;
+    if (kvr_sim_arguments_parse(&run.given, argc, argv, &exit_status)) {
+        exit_status = simulate(&run);
     }
-    free(given.policies.items);
+    kvr_sim_arguments_free(&run.given);
+    kvr_trace_free(&run.trace);
+    kvr_buf_free(&run.fitted);
+    kvr_buf_free(&run.setting);
     return exit_status;
 }

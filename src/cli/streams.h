@@ -14,7 +14,7 @@ typedef struct {
 kvr_status kvr_streams_open(kvr_streams *streams, kvr_error *error);
 void kvr_streams_close(kvr_streams *streams);
 
-/* Reports a failure, and returns the exit status for it. KVR_EINVAL is a mistake in a flag. */
+/* Reports a failure, and returns the exit status for it. KVR_EINVAL means a bad flag. */
 int kvr_streams_exit(const char *command, kvr_status status, const kvr_error *error);
 
 #endif

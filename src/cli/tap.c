@@ -1,6 +1,7 @@
 /* tap.c: `kvroute tap`. Its verdicts come from a real router, so they are what `serve` would say.
  */
 #include <errno.h>
+#include <event2/event.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,12 +12,12 @@
 #include "cli/flags.h"
 #include "cli/streams.h"
 #include "cli/tap_print.h"
+#include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/base/timer.h"
-#include "core/policy/watchdog.h"
 #include "fleet/events/source.h"
+#include "io/loop/task.h"
 
 static const double TICK_S = 0.25;
 static const double PATIENCE_S = 3;
@@ -50,7 +51,7 @@ struct tap_run {
     kvr_listener *listener;
     KVR_ARRAY(sender *) senders;
     KVR_ARRAY(kvr_verdict) verdicts;
-    struct event *ticker;
+    kvr_task ticker;
     FILE *recording;
     kvr_buf lines;
     uint64_t printed;
@@ -197,13 +198,13 @@ static void explain_silence(tap_run *run) {
     }
 }
 
-static void on_tick(evutil_socket_t fd, short what, void *context) {
-    (void)fd, (void)what;
+static bool on_tick(void *context, double now_s) {
     tap_run *run = context;
-    kvr_timer_set(run->ticker, kvr_router_tick(run->router, kvr_now_s()) ? 0 : TICK_S);
+    kvr_task_wake_in(&run->ticker, TICK_S);
     if (!run->warned && !run->options->bind) {
         explain_silence(run);
     }
+    return kvr_router_tick(run->router, now_s);
 }
 
 /* It will hold prompts' tokens and salts, so only its owner may read it. */
@@ -229,8 +230,8 @@ static kvr_status make_router(tap_run *run) {
     kvr_watchdog_arm();
     run->router = kvr_router_new(NULL);
     run->decoder = kvr_decoder_new();
-    run->ticker = evtimer_new(run->streams.base, on_tick, run);
-    if (!run->router || !run->decoder || !run->ticker) {
+    run->ticker = (kvr_task){.base = run->streams.base, .work = on_tick, .context = run};
+    if (!run->router || !run->decoder) {
         return kvr_fail(&run->error, KVR_ENOMEM, "out of memory");
     }
     if (run->options->policies) {
@@ -266,7 +267,7 @@ static void stop(tap_run *run) {
         fclose(run->recording); /* each line was flushed, and checked */
     }
     kvr_listener_close(run->listener);
-    kvr_event_free(run->ticker);
+    kvr_task_cancel(&run->ticker);
     kvr_streams_close(&run->streams);
     kvr_router_free(run->router);
     kvr_decoder_free(run->decoder);
@@ -281,7 +282,7 @@ static int tap(const tap_options *options) {
     if (run.status == KVR_OK) {
         kvr_log(KVR_LOG_INFO, "%s %s", run.listener ? "listening at" : "following",
                 run.listener ? kvr_listener_endpoint(run.listener) : options->endpoint);
-        kvr_timer_set(run.ticker, 0);
+        kvr_task_wake(&run.ticker);
         event_base_dispatch(run.streams.base);
     }
     stop(&run);

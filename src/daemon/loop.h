@@ -13,4 +13,8 @@ bool kvr_loop_run(kvr_daemon *daemon);
 /* Also frees the scratch memory. */
 void kvr_loop_free(kvr_daemon *daemon);
 
+/* With --takeover, takes the ports of a process that serves them, once this one is ready. Call it
+ * before any port is opened. */
+kvr_status kvr_loop_meet_predecessor(kvr_daemon *daemon, kvr_error *error);
+
 #endif

@@ -4,7 +4,7 @@
 #include "core/base/clock.h"
 #include "core/base/cut.h"
 #include "core/base/status.h"
-#include "ports/control/handlers.h"
+#include "daemon/state.h"
 
 /* Pods come and go under new names, and nothing else says that one has gone. */
 enum { GONE_S = 60 };
@@ -44,8 +44,8 @@ static void on_sender(void *context, const char *topic, uint32_t dp_rank) {
         kvr_log(KVR_LOG_INFO, "worker %" PRIu64 " rank %" PRIu32 " has connected, as %s",
                 spec.instance_id, dp_rank, topic);
     } else {
-        daemon->stranger_batches++;
-        kvr_log_limited(&daemon->strangers, kvr_now_s(), KVR_LOG_WARN,
+        daemon->control.unknown_sender_batches++;
+        kvr_log_limited(&daemon->unknown_senders, kvr_now_s(), KVR_LOG_WARN,
                         "dropped a batch with the topic '%.200s': %s", topic, error.message);
     }
     kvr_spec_free(&spec);
@@ -65,12 +65,12 @@ kvr_status kvr_senders_start(kvr_daemon *daemon, kvr_error *error) {
 }
 
 static bool has_gone(const kvr_instance *instance) {
-    bool gone = instance->members.count > 0;
-    for (size_t i = 0; gone && i < instance->members.count; i++) {
-        const kvr_member *member = instance->members.items[i];
+    bool gone = instance->ranks.count > 0;
+    for (size_t i = 0; gone && i < instance->ranks.count; i++) {
+        const kvr_fleet_rank *rank = instance->ranks.items[i];
         kvr_source_status source = {.connected = true};
-        if (member->spec->origin == KVR_ORIGIN_TOPIC && member->source) {
-            kvr_source_get_status(member->source, &source);
+        if (rank->spec->origin == KVR_ORIGIN_TOPIC && rank->source) {
+            kvr_source_get_status(rank->source, &source);
         }
         gone = !source.connected && source.link_age_s > GONE_S;
     }

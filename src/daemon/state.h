@@ -2,74 +2,70 @@
 #ifndef KVR_DAEMON_STATE_H
 #define KVR_DAEMON_STATE_H
 
-#include "core/base/log.h"
-#include "core/base/prom.h"
+#include "daemon/outputs.h"
 #include "daemon/stalls.h"
 #include "daemon/watcher.h"
-#include "fleet/discovery/discovery.h"
 #include "fleet/events/source.h"
-#include "ha/replica.h"
-#include "io/json/reader.h"
-#include "ports/control/status/history.h"
+#include "io/loop/task.h"
+#include "io/net/takeover.h"
+#include "ports/control/control.h"
+#include "ports/hook/hook.h"
+#include "ports/picker/picker.h"
 #include "ports/proxy/proxy.h"
-
-enum { KVR_MAX_ROUTES = 32, KVR_STATUS_CLASSES = 6 };
-
-/* How one watched subject's reloads have gone. */
-typedef struct {
-    uint64_t successes;
-    uint64_t failures;
-    double loaded_s;
-    kvr_error error; /* empty unless the last one failed */
-} kvr_reloads;
-
-/* Memory that each request borrows, so that none allocates. */
-typedef struct {
-    kvr_buf reply;
-    kvr_buf texts[5]; /* for a body's strings that have escapes */
-    kvr_tokens tokens;
-    kvr_hashes hashes;
-} kvr_scratch;
 
 typedef struct {
     const kvr_config *config;
     const kvr_config_origin *origin;
     uint64_t config_stamp;
-    char *token; /* NULL if the control port asks for none */
-    bool loopback;
-    double started_s;
-    uint64_t entropy;
 
     struct event_base *base;
     kvr_router *router;
     kvr_fleet *fleet;
     kvr_decisions *decisions;
+    kvr_request_metrics *request_metrics;
+    kvr_keys *keys; /* NULL without --keys */
+    kvr_outputs outputs;
     kvr_replica *replica;
+    KVR_ARRAY(const char *) peers; /* the replica borrows these, and `own_url` may be one */
+    kvr_buf own_url;
     kvr_discovery *discovery;
-    kvr_proxy *proxy; /* NULL without --proxy */
-    kvr_http_server *control;
+    kvr_dispatch *dispatch;
+    kvr_proxy *proxy; /* these three are NULL without their flags */
+    kvr_picker *picker;
+    kvr_hook_port *hook;
+    kvr_control control;
+    kvr_certificate *certificate; /* NULL unless a port speaks TLS */
+    kvr_takeover *takeover;       /* NULL without --takeover */
+    kvr_task taking_over;
+    bool was_replaced;
+    unsigned draining_ports;
     kvr_listener *senders; /* NULL without --accept-events */
-    kvr_watcher *watcher;  /* NULL if there is no file to watch */
-    kvr_history history;
+    kvr_limiter unknown_senders;
+    kvr_watcher *watcher; /* NULL if there is no file to watch */
+    kvr_buf
+        policy_paths[2]; /* of the live policy and of the shadow, which the control port shows */
+    kvr_sync sync;       /* of a reloaded configuration; zeroed between reloads */
+
     KVR_ARRAY(struct event *) events; /* of its timers and signals */
-    struct event *ticker;
+    kvr_task ticker;
     double inspected_s;
     kvr_stalls stalls;
-
-    bool ready;
-    bool stopping;
-    kvr_reloads reloads[KVR_WATCH_COUNT];
-    const char *needs_restart;    /* NULL, or a setting whose edit has not been applied */
-    kvr_router_stats trial_start; /* when the live or the shadow policy last changed */
-    kvr_sync sync;                /* of a reloaded configuration; zeroed between reloads */
-    kvr_list reload_callers;
-    kvr_scratch scratch;
-
-    uint64_t replies[KVR_MAX_ROUTES][KVR_STATUS_CLASSES]; /* by route and status / 100 */
-    uint64_t denied[2];                                   /* by kvr_denial */
-    uint64_t stranger_batches; /* from senders that could not be registered */
-    kvr_limiter denials;
-    kvr_limiter strangers;
 } kvr_daemon;
+
+/* ---- reload.c ---- */
+
+/* Loads the policies and the keys, and starts watching them and the configuration. */
+kvr_status kvr_reload_start(kvr_daemon *daemon, kvr_error *error);
+
+/* The options that a configuration gives the discovery. */
+kvr_discovery_options kvr_discovery_options_of(const kvr_daemon *daemon, const kvr_config *config);
+
+/* ---- senders.c ---- */
+
+/* Listens for engines that connect out, if the configuration asks for it. */
+kvr_status kvr_senders_start(kvr_daemon *daemon, kvr_error *error);
+
+/* Removes those that have been gone for long. */
+void kvr_senders_sweep(kvr_daemon *daemon);
 
 #endif

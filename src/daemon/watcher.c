@@ -12,7 +12,6 @@
 #include "core/base/hash.h"
 #include "core/base/status.h"
 #include "core/base/timer.h"
-#include "core/policy/watchdog.h"
 
 enum {
     POLL_NS = 100 * 1000 * 1000,
@@ -24,6 +23,7 @@ enum {
 enum { STAMP_UNKNOWN, STAMP_ABSENT, STAMP_PIPE, STAMP_EMPTY };
 
 typedef struct {
+    char *path;
     uint64_t loaded;
     uint64_t seen;
     unsigned unsettled_polls;
@@ -34,8 +34,8 @@ struct kvr_watcher {
     int wake_fd;
     struct event *wake;
     pthread_t thread;
-    watch watches[KVR_WATCH_COUNT]; /* the thread's own */
-    kvr_reload reload;              /* the loop's while `delivering`, and else the thread's */
+    watch watches[KVR_RELOAD_TARGET_COUNT]; /* the thread's own */
+    kvr_reload reload; /* the loop's while `delivering`, and else the thread's */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
@@ -116,45 +116,75 @@ uint64_t kvr_watcher_stamp(const char *path) {
 }
 
 /* An edit is loaded once it has stood for one poll, so that a half-written file is not. */
-static bool is_due(watch *subject, const char *path, bool asked) {
-    uint64_t stamp = kvr_watcher_stamp(path);
+static bool is_due(watch *target, bool asked) {
+    uint64_t stamp = kvr_watcher_stamp(target->path);
     if (stamp == STAMP_PIPE || (stamp == STAMP_UNKNOWN && !asked)) { /* a pipe is read only once */
         return false;
     }
-    bool settled = stamp == subject->seen || ++subject->unsettled_polls >= MOST_UNSETTLED_POLLS;
-    subject->seen = stamp;
-    if (!asked && (stamp == subject->loaded || !settled)) {
+    bool settled = stamp == target->seen || ++target->unsettled_polls >= MOST_UNSETTLED_POLLS;
+    target->seen = stamp;
+    if (!asked && (stamp == target->loaded || !settled)) {
         return false;
     }
-    *subject = (watch){.loaded = stamp, .seen = stamp};
+    *target = (watch){.path = target->path, .loaded = stamp, .seen = stamp};
     return true;
 }
 
 static void discard(kvr_reload *reload) {
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        kvr_policy_free(reload->subjects[subject].policy);
-        kvr_config_free(&reload->subjects[subject].config);
-        reload->subjects[subject] = (kvr_loaded){0};
+    for (kvr_reload_target target = 0; target < KVR_RELOAD_TARGET_COUNT; target++) {
+        kvr_policy_free(reload->targets[target].policy);
+        kvr_keys_free(reload->targets[target].keys);
+        kvr_config_free(&reload->targets[target].config);
+        reload->targets[target] = (kvr_loaded){0};
     }
 }
 
-static bool load_edits(kvr_watcher *watcher, bool asked) {
-    const kvr_watcher_options *options = &watcher->options;
-    bool any = asked;
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        const char *path = options->paths[subject];
-        kvr_loaded *loaded = &watcher->reload.subjects[subject];
-        loaded->tried = path && is_due(&watcher->watches[subject], path, asked);
-        if (loaded->tried && subject == KVR_WATCH_CONFIG) {
-            loaded->ok =
-                kvr_config_load(&loaded->config, options->origin, &loaded->error) == KVR_OK;
-        } else if (loaded->tried) {
-            loaded->policy = kvr_policy_load(path, &options->policy, &loaded->error);
-            loaded->ok = loaded->policy != NULL;
-        }
-        any |= loaded->tried;
+static bool load(const kvr_watcher_options *options, kvr_reload_target target, kvr_loaded *loaded) {
+    if (target == KVR_RELOAD_CONFIG) {
+        return kvr_config_load(&loaded->config, options->origin, &loaded->error) == KVR_OK;
     }
-    return any;
+    if (target == KVR_RELOAD_KEYS) {
+        loaded->keys = kvr_keys_load(loaded->path, &loaded->error);
+        return loaded->keys;
+    }
+    if (target == KVR_RELOAD_SHADOW && !loaded->path) {
+        return true;
+    }
+    loaded->policy = kvr_policy_load(loaded->path, &options->policy, &loaded->error);
+    return loaded->policy;
+}
+
+/* Has `target` watch `path`, which may be NULL. True if that is a change. */
+static bool follow(watch *target, const char *path) {
+    char *copy = path && !kvr_same_string(target->path, path) ? strdup(path) : NULL;
+    if (!copy && (path || !target->path)) {
+        return false;
+    }
+    free(target->path);
+    uint64_t stamp = kvr_watcher_stamp(copy);
+    *target = (watch){.path = copy, .loaded = stamp, .seen = stamp};
+    return true;
+}
+
+static bool load_if_due(kvr_watcher *watcher, kvr_reload_target target, bool asked, bool moved) {
+    watch *watched = &watcher->watches[target];
+    kvr_loaded *loaded = &watcher->reload.targets[target];
+    loaded->path = watched->path;
+    loaded->tried = moved || (watched->path && is_due(watched, asked));
+    loaded->ok = loaded->tried && load(&watcher->options, target, loaded);
+    return loaded->tried;
+}
+
+/* The configuration comes first, since it names the policies. */
+static bool load_edits(kvr_watcher *watcher, bool asked) {
+    const kvr_loaded *fresh = &watcher->reload.targets[KVR_RELOAD_CONFIG];
+    bool any = load_if_due(watcher, KVR_RELOAD_CONFIG, asked, false);
+    bool moved = fresh->ok && follow(&watcher->watches[KVR_RELOAD_POLICY], fresh->config.policies);
+    any |= load_if_due(watcher, KVR_RELOAD_POLICY, asked, moved);
+    moved = fresh->ok && follow(&watcher->watches[KVR_RELOAD_SHADOW], fresh->config.shadow);
+    any |= load_if_due(watcher, KVR_RELOAD_SHADOW, asked, moved);
+    any |= load_if_due(watcher, KVR_RELOAD_KEYS, asked, false);
+    return any || asked;
 }
 
 /* Returns with the lock held: false to stop, and true for the next poll. */
@@ -166,7 +196,7 @@ static bool wait_for_turn(kvr_watcher *watcher) {
     for (bool late = false; !watcher->stopping;) {
         if (watcher->delivering) {
             pthread_cond_wait(&watcher->changed, &watcher->lock);
-        } else if (late || watcher->asked != watcher->reload.ticket) {
+        } else if (late || watcher->asked != watcher->reload.serial) {
             return true;
         } else {
             late = pthread_cond_clockwait(&watcher->changed, &watcher->lock, CLOCK_MONOTONIC,
@@ -181,8 +211,8 @@ static void *run_thread(void *context) {
     kvr_watchdog_arm();
     pthread_mutex_lock(&watcher->lock);
     while (wait_for_turn(watcher)) {
-        bool asked = watcher->asked != watcher->reload.ticket;
-        watcher->reload.ticket = watcher->asked;
+        bool asked = watcher->asked != watcher->reload.serial;
+        watcher->reload.serial = watcher->asked;
         pthread_mutex_unlock(&watcher->lock);
         discard(&watcher->reload);
         bool any = load_edits(watcher, asked);
@@ -221,6 +251,9 @@ static void release(kvr_watcher *watcher) {
         close(watcher->wake_fd);
     }
     discard(&watcher->reload);
+    for (kvr_reload_target target = 0; target < KVR_RELOAD_TARGET_COUNT; target++) {
+        free(watcher->watches[target].path);
+    }
     free(watcher);
 }
 
@@ -234,11 +267,14 @@ kvr_watcher *kvr_watcher_new(const kvr_watcher_options *options, kvr_error *erro
                              .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .changed = PTHREAD_COND_INITIALIZER};
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        watcher->watches[subject].loaded = options->stamps[subject];
-        watcher->watches[subject].seen = options->stamps[subject];
+    bool ok = watcher->wake_fd >= 0;
+    for (kvr_reload_target target = 0; target < KVR_RELOAD_TARGET_COUNT; target++) {
+        const char *path = options->paths[target];
+        uint64_t stamp = options->stamps[target];
+        watcher->watches[target] = (watch){path ? strdup(path) : NULL, stamp, stamp, 0};
+        ok = ok && (!path || watcher->watches[target].path);
     }
-    if (watcher->wake_fd >= 0) {
+    if (ok) {
         watcher->wake =
             event_new(options->base, watcher->wake_fd, EV_READ | EV_PERSIST, on_wake, watcher);
     }
@@ -265,8 +301,8 @@ void kvr_watcher_free(kvr_watcher *watcher) {
 
 uint64_t kvr_watcher_ask(kvr_watcher *watcher) {
     pthread_mutex_lock(&watcher->lock);
-    uint64_t ticket = ++watcher->asked;
+    uint64_t serial = ++watcher->asked;
     pthread_cond_signal(&watcher->changed);
     pthread_mutex_unlock(&watcher->lock);
-    return ticket;
+    return serial;
 }

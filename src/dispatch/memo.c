@@ -52,6 +52,21 @@ kvr_text kvr_memo_get(kvr_memo *memo, uint64_t key) {
     return (kvr_text){found->value, found->size};
 }
 
+kvr_text kvr_memo_peek(const kvr_memo *memo, uint64_t key) {
+    const entry *found = kvr_table_get(&memo->entries, key);
+    return found ? (kvr_text){found->value, found->size} : (kvr_text){0};
+}
+
+bool kvr_memo_take(kvr_memo *memo, uint64_t key, void *value, size_t size) {
+    entry *found = kvr_table_get(&memo->entries, key);
+    if (!found || found->size != size) {
+        return false;
+    }
+    memcpy(value, found->value, size);
+    forget(memo, found);
+    return true;
+}
+
 void kvr_memo_free(kvr_memo *memo) {
     shrink(memo, 0);
     kvr_table_free(&memo->entries);

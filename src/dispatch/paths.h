@@ -1,7 +1,7 @@
 /* paths.h: the routes that the proxy forwards. An engine's other routes, which can reset its cache
  * or load weights, are out of a client's reach. */
-#ifndef KVR_PROXY_PATHS_H
-#define KVR_PROXY_PATHS_H
+#ifndef KVR_DISPATCH_PATHS_H
+#define KVR_DISPATCH_PATHS_H
 
 #include "kvroute.h"
 
@@ -10,14 +10,15 @@ typedef enum {
     KVR_API_COMPLETIONS,
     KVR_API_RESPONSES,
     KVR_API_MESSAGES,
-    KVR_API_BY_LOAD, /* this and what follows have no prompt that a cache would hold */
-    KVR_API_STORED   /* about a response that one engine has stored */
+    KVR_API_GENERATE, /* the engines' own routes for a bare text or token ids */
+    KVR_API_BY_LOAD,  /* this and what follows have no prompt that a cache would hold */
+    KVR_API_STORED    /* about a response that one engine has stored */
 } kvr_api;
 
 typedef struct {
     const char *name;
     kvr_api api;
-    const char *render; /* the route that gives its tokens */
+    const char *render; /* the route that gives its tokens, or NULL */
 } kvr_path;
 
 /* NULL if the path is not forwarded. For KVR_API_STORED it also sets `response_id`. */

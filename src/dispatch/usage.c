@@ -8,8 +8,6 @@
 
 enum { MAX_GAP_BYTES = 8, MAX_DIGITS = 12 };
 
-static const char ERROR_EVENT[] = "data: {\"error\"";
-
 static const char *find(const char *at, const char *end, const char *mark) {
     return memmem(at, (size_t)(end - at), mark, strlen(mark));
 }
@@ -85,43 +83,47 @@ static void read_id(kvr_usage_scan *usage, const char *at, const char *end) {
     }
 }
 
-static void read_marks(kvr_usage_scan *usage, const char *start, const char *end) {
-    usage->has_error = usage->has_error || find(start, end, ERROR_EVENT);
+/* The model can write "data: [DONE]" too, but not at the start of a line. */
+static bool has_done_line(const char *start, const char *end, bool starts_line) {
+    for (const char *at = start; (at = find(at, end, "[DONE]")); at++) {
+        const char *line = at - (ends_with(start, at, " ") ? 1 : 0);
+        if (ends_with(start, line, "\ndata:") ||
+            (starts_line && line - start == sizeof "data:" - 1 &&
+             ends_with(start, line, "data:"))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool has_last_event(kvr_api api, const char *start, const char *end) {
+    if (api == KVR_API_RESPONSES || api == KVR_API_STORED) {
+        return find(start, end, "\"response.completed\"") ||
+               find(start, end, "\"response.incomplete\"") ||
+               find(start, end, "\"response.failed\"");
+    }
+    return api == KVR_API_MESSAGES && find(start, end, "\"message_stop\"");
+}
+
+static void scan(kvr_usage_scan *usage, const char *start, size_t size, bool starts_line) {
+    const char *end = start + size;
+    read_counts(usage, start, end);
     if (usage->api == KVR_API_RESPONSES || usage->api == KVR_API_STORED) {
         read_id(usage, start, end);
-        /* Its first events come before the prefill. */
-        usage->has_output = usage->has_output || find(start, end, "\"response.output_") ||
-                            find(start, end, "\"response.reasoning");
-    } else {
-        usage->has_output = usage->has_output || find(start, end, "data:");
     }
+    usage->has_error =
+        usage->has_error || find(start, end, "data: {\"error\"") ||
+        (usage->api == KVR_API_MESSAGES && find(start, end, "data: {\"type\":\"error\""));
+    usage->has_ending = usage->has_ending || has_last_event(usage->api, start, end) ||
+                        has_done_line(start, end, starts_line);
 }
 
-static void read_ending(kvr_usage_scan *usage, const char *start, const char *end) {
-    usage->has_ending = usage->has_ending || find(start, end, "\ndata: [DONE]") ||
-                        find(start, end, "\ndata:[DONE]") || find(start, end, "\"message_stop\"") ||
-                        find(start, end, "\"response.completed\"") ||
-                        find(start, end, "\"response.incomplete\"") ||
-                        find(start, end, "\"response.failed\"");
-}
-
-static void scan(kvr_usage_scan *usage, const char *start, size_t size) {
-    read_counts(usage, start, start + size);
-    read_marks(usage, start, start + size);
-    if (usage->wants_ending) {
-        read_ending(usage, start, start + size);
-    }
-}
-
-void kvr_usage_start(kvr_usage_scan *usage, kvr_api api, bool wants_ending) {
+void kvr_usage_start(kvr_usage_scan *usage, kvr_api api) {
     *usage = (kvr_usage_scan){.api = api,
-                              .wants_ending = wants_ending,
                               .input_tokens = NAN,
                               .output_tokens = NAN,
                               .cached_tokens = NAN,
-                              .created_tokens = NAN,
-                              .tail_size = 1,
-                              .tail = "\n"};
+                              .created_tokens = NAN};
 }
 
 /* Whatever is sought fits in the tail, so what a cut has split is whole in the seam. */
@@ -130,10 +132,13 @@ static void scan_seam(kvr_usage_scan *usage, kvr_text piece) {
     size_t size = KVR_MIN(piece.size, sizeof usage->tail);
     memcpy(seam, usage->tail, usage->tail_size);
     memcpy(seam + usage->tail_size, piece.data, size);
-    scan(usage, seam, usage->tail_size + size);
+    scan(usage, seam, usage->tail_size + size, false);
 }
 
 static void keep_tail(kvr_usage_scan *usage, kvr_text piece) {
+    if (usage->tail_size == 0) {
+        usage->tail[usage->tail_size++] = '\n';
+    }
     size_t added = KVR_MIN(piece.size, sizeof usage->tail);
     size_t kept = KVR_MIN(usage->tail_size, sizeof usage->tail - added);
     memmove(usage->tail, usage->tail + usage->tail_size - kept, kept);
@@ -148,9 +153,9 @@ void kvr_usage_read(kvr_usage_scan *usage, kvr_text piece) {
     if (usage->tail_size > 0) {
         scan_seam(usage, piece);
     }
-    scan(usage, piece.data, piece.size);
-    /* Streams are mostly cut between lines, and only an ending is sought across two. */
-    if (piece.data[piece.size - 1] == '\n' && !usage->wants_ending) {
+    scan(usage, piece.data, piece.size, usage->tail_size == 0);
+    /* Streams are mostly cut between lines, and nothing is sought across two. */
+    if (piece.data[piece.size - 1] == '\n') {
         usage->tail_size = 0;
     } else {
         keep_tail(usage, piece);
@@ -166,15 +171,4 @@ double kvr_usage_prompt_tokens(const kvr_usage_scan *usage) {
 
 uint64_t kvr_response_id_digest(kvr_text id) {
     return kvr_hash(id.data, id.size, 0) | 1;
-}
-
-bool kvr_stream_opens_with_failure(kvr_text piece) {
-    static const char key[] = "\"code\"";
-    if (!kvr_text_starts(piece, ERROR_EVENT)) {
-        return false;
-    }
-    const char *end = piece.data + piece.size;
-    const char *code = find(piece.data, end, key);
-    double status;
-    return code && read_count(code + strlen(key), end, &status) && status >= 500;
 }

@@ -2,8 +2,8 @@
  *
  * It looks for a few keys rather than parsing, so it holds nothing back and needs no more memory
  * for a long reply. The model's words cannot pose as a key, since their quotes are escaped. */
-#ifndef KVR_PROXY_USAGE_H
-#define KVR_PROXY_USAGE_H
+#ifndef KVR_DISPATCH_USAGE_H
+#define KVR_DISPATCH_USAGE_H
 
 #include "dispatch/paths.h"
 
@@ -17,16 +17,14 @@ typedef struct {
     double cached_tokens;
     double created_tokens; /* /v1/messages leaves these and the cached ones out of the input */
     uint64_t piece_count;
-    bool has_output; /* a stream has gone past its prefill */
-    bool has_error;  /* it has had an error event */
-    bool wants_ending;
-    bool has_ending;    /* if wanted: the event that ends a stream has come */
+    bool has_error;     /* a stream has had an error event */
+    bool has_ending;    /* the event that ends a stream has come */
     uint64_t id_digest; /* of a response's id; 0 until that has come */
-    size_t tail_size;
+    size_t tail_size;   /* 0 at the start of a line */
     char tail[KVR_USAGE_TAIL_BYTES];
 } kvr_usage_scan;
 
-void kvr_usage_start(kvr_usage_scan *usage, kvr_api api, bool wants_ending);
+void kvr_usage_start(kvr_usage_scan *usage, kvr_api api);
 
 /* Only `piece_count` depends on how the reply is cut into pieces. */
 void kvr_usage_read(kvr_usage_scan *usage, kvr_text piece);
@@ -35,9 +33,5 @@ void kvr_usage_read(kvr_usage_scan *usage, kvr_text piece);
 double kvr_usage_prompt_tokens(const kvr_usage_scan *usage);
 
 uint64_t kvr_response_id_digest(kvr_text id);
-
-/* Whether a stream's first piece is an error that is no fault of the request, as vLLM sends when
- * it shuts down. */
-bool kvr_stream_opens_with_failure(kvr_text piece);
 
 #endif

@@ -6,12 +6,11 @@
 #include "core/base/bounds.h"
 #include "core/base/sorted.h"
 #include "core/base/status.h"
-#include "core/base/timer.h"
 #include "fleet/internal.h"
 
-static void on_departure_timer(evutil_socket_t fd, short what, void *fleet) {
-    (void)fd, (void)what;
-    kvr_fleet_see_off(fleet);
+static bool on_departures_due(void *fleet, double now_s) {
+    (void)now_s;
+    return kvr_fleet_reap_drained(fleet);
 }
 
 kvr_fleet *kvr_fleet_new(const kvr_fleet_options *options, kvr_error *error) {
@@ -19,9 +18,11 @@ kvr_fleet *kvr_fleet_new(const kvr_fleet_options *options, kvr_error *error) {
     if (fleet) {
         fleet->options = *options;
         fleet->sockets = kvr_sockets_new(options->base);
-        fleet->departures = evtimer_new(options->base, on_departure_timer, fleet);
+        fleet->departures =
+            (kvr_task){.base = options->base, .work = on_departures_due, .context = fleet};
+        kvr_outlier_options_complete(&fleet->options.outliers);
     }
-    if (!fleet || !fleet->sockets || !fleet->departures) {
+    if (!fleet || !fleet->sockets) {
         kvr_error_set(error, "out of memory or descriptors");
         kvr_fleet_free(fleet);
         return NULL;
@@ -36,7 +37,7 @@ void kvr_fleet_free(kvr_fleet *fleet) {
     while (fleet->instances.count > 0) {
         kvr_fleet_remove(fleet->instances.items[fleet->instances.count - 1]);
     }
-    kvr_event_free(fleet->departures);
+    kvr_task_cancel(&fleet->departures);
     kvr_sockets_free(fleet->sockets);
     free(fleet->instances.items);
     free(fleet);
@@ -67,16 +68,8 @@ uint64_t kvr_fleet_version(const kvr_fleet *fleet) {
 }
 
 size_t kvr_fleet_position(const kvr_fleet *fleet, uint64_t id) {
-    size_t low = 0;
-    for (size_t high = fleet->instances.count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (fleet->instances.items[middle]->id < id) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
+    KVR_LOWER_BOUND(at, fleet->instances.count, fleet->instances.items[at]->id < id);
+    return at;
 }
 
 kvr_instance *kvr_fleet_find(const kvr_fleet *fleet, uint64_t instance_id) {
@@ -110,7 +103,7 @@ static void free_registration(kvr_registration *registration) {
 }
 
 void kvr_instance_forget(kvr_instance *instance, kvr_registration *registration) {
-    kvr_members_drop(instance, &registration->spec);
+    kvr_fleet_ranks_drop(instance, &registration->spec);
     size_t at = 0;
     while (instance->specs.items[at] != &registration->spec) {
         at++;
@@ -125,11 +118,11 @@ void kvr_fleet_remove(kvr_instance *instance) {
         kvr_instance_forget(instance, kvr_registration_of(instance->specs.items[0]));
     }
     KVR_NOTIFY(fleet, instance_removing, instance)
-    kvr_engine_detach(instance);
+    kvr_instance_detach(instance);
     KVR_ERASE(fleet->instances, kvr_fleet_position(fleet, instance->id));
     fleet->version++;
     free(instance->specs.items);
-    free(instance->members.items);
+    free(instance->ranks.items);
     free(instance->model);
     free(instance->routing_group);
     free(instance);
@@ -139,14 +132,14 @@ void kvr_instance_tidy(kvr_instance *instance) {
     if (instance->specs.count == 0) {
         kvr_fleet_remove(instance);
     } else {
-        kvr_members_settle(instance, NULL);
+        kvr_fleet_ranks_settle(instance, NULL);
     }
 }
 
-void kvr_fleet_remove_member(kvr_member *member) {
-    kvr_instance *instance = member->instance;
-    uint32_t dp_rank = member->dp_rank;
-    if (instance->members.count == 1) {
+void kvr_fleet_remove_rank(kvr_fleet_rank *rank) {
+    kvr_instance *instance = rank->instance;
+    uint32_t dp_rank = rank->dp_rank;
+    if (instance->ranks.count == 1) {
         kvr_fleet_remove(instance);
         return;
     }
@@ -213,15 +206,15 @@ static kvr_status join(kvr_instance *instance, const kvr_spec *spec, const void 
     if (!registration) {
         return kvr_fail(error, KVR_ENOMEM, "out of memory");
     }
-    kvr_status status = brings_url ? kvr_engine_attach(instance, spec, error) : KVR_OK;
+    kvr_status status = brings_url ? kvr_instance_attach(instance, spec, error) : KVR_OK;
     if (status == KVR_OK) {
-        status = kvr_members_settle(instance, error);
+        status = kvr_fleet_ranks_settle(instance, error);
     }
     if (status != KVR_OK) {
         kvr_instance_forget(instance, registration);
     }
     if (status != KVR_OK && brings_url) {
-        kvr_engine_detach(instance);
+        kvr_instance_detach(instance);
     }
     return status;
 }
@@ -255,5 +248,5 @@ kvr_status kvr_fleet_add(kvr_fleet *fleet, const kvr_spec *spec, kvr_error *erro
 
 void kvr_instance_drain(kvr_instance *instance, bool draining) {
     instance->draining = draining;
-    kvr_members_show_state(instance);
+    kvr_fleet_ranks_show_state(instance);
 }

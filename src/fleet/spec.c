@@ -14,8 +14,63 @@
 enum { DERIVED_ID_BITS = 46 };
 
 const char *kvr_origin_name(kvr_origin origin) {
-    static const char *const names[] = {"api", "flag", "config", "dns", "topic"};
+    static const char *const names[] = {"api", "flag", "config", "dns", "topic", "kubernetes"};
     return names[origin];
+}
+
+static const char *const role_names[] = {"both", "prefill", "decode", NULL};
+static const char *const connector_names[] = {"nixl", "mooncake", "sglang", NULL};
+static const char *const store_tier_names[] = {"cpu", "disk", "external", NULL};
+
+const char *kvr_spec_role_name(kvr_role role) {
+    return role_names[role];
+}
+
+const char *kvr_connector_name(kvr_connector connector) {
+    return connector_names[connector];
+}
+
+/* The position of `word`, or of the closing NULL. */
+static size_t position_of(const char *const *names, const char *word) {
+    size_t at = 0;
+    while (names[at] && strcmp(names[at], word) != 0) {
+        at++;
+    }
+    return at;
+}
+
+static kvr_status check_word(const char *const names[4], const char *word, kvr_error *error) {
+    return names[position_of(names, word)]
+               ? KVR_OK
+               : kvr_fail(error, KVR_EINVAL, "expected %s, %s or %s, found '%.60s'", names[0],
+                          names[1], names[2], word);
+}
+
+static kvr_status check_role(const char *word, kvr_error *error) {
+    return check_word(role_names, word, error);
+}
+
+static kvr_status check_connector(const char *word, kvr_error *error) {
+    return check_word(connector_names, word, error);
+}
+
+static kvr_status check_store_tier(const char *word, kvr_error *error) {
+    return check_word(store_tier_names, word, error);
+}
+
+kvr_tier kvr_spec_store_tier(const kvr_spec *spec, kvr_tier otherwise) {
+    return spec->store_tier
+               ? (kvr_tier)(KVR_TIER_CPU + position_of(store_tier_names, spec->store_tier))
+               : otherwise;
+}
+
+kvr_role kvr_spec_role(const kvr_spec *spec, kvr_role otherwise) {
+    return spec->role ? (kvr_role)position_of(role_names, spec->role) : otherwise;
+}
+
+kvr_connector kvr_spec_connector(const kvr_spec *spec, kvr_connector otherwise) {
+    return spec->connector ? (kvr_connector)position_of(connector_names, spec->connector)
+                           : otherwise;
 }
 
 static void free_label(kvr_pair label) {
@@ -90,6 +145,12 @@ static const kvr_field fields[] = {
     {FIELD(bind, BOOL)},
     {FIELD(topic, STRING)},
     {FIELD(key_file, STRING)},
+    {FIELD(ca_file, STRING)},
+    {FIELD(role, STRING), .check = check_role},
+    {FIELD(connector, STRING), .check = check_connector},
+    {FIELD(bootstrap_port, U32), .most = UINT16_MAX},
+    {FIELD(store, STRING)},
+    {FIELD(store_tier, STRING), .check = check_store_tier},
     {FIELD(block_size, U32), .most = KVR_MAX_BLOCK_TOKENS},
     {FIELD(capacity_tokens, U64)},
     {FIELD(drain, BOOL)},
@@ -237,6 +298,9 @@ static const char *missing_field(const kvr_spec *spec) {
     if (spec->bind && !spec->endpoint) {
         return "endpoint: missing, and `bind` needs one to listen at";
     }
+    if (spec->store_tier && !spec->store) {
+        return "store: missing, and `store_tier` needs one";
+    }
     if (spec->url) {
         return NULL;
     }
@@ -265,6 +329,12 @@ kvr_status kvr_spec_check(const kvr_spec *spec, kvr_error *error) {
     if (spec->replay_endpoint &&
         kvr_endpoint_check(spec->replay_endpoint, false, &cause) != KVR_OK) {
         return kvr_fail(error, KVR_EINVAL, "replay_endpoint: %s", cause.message);
+    }
+    if (spec->ca_file && !spec->url) {
+        return kvr_fail(error, KVR_EINVAL, "ca_file: there is no url to verify");
+    }
+    if (spec->ca_file && kvr_url_set_ca_file(&url, spec->ca_file, &cause) != KVR_OK) {
+        return kvr_fail(error, KVR_EINVAL, "ca_file: %s", cause.message);
     }
     if (spec->key_file && !spec->url) {
         return kvr_fail(error, KVR_EINVAL, "key_file: there is no url to send the key to");

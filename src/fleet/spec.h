@@ -4,6 +4,7 @@
 #define KVR_FLEET_SPEC_H
 
 #include "core/base/array.h"
+#include "fleet/engines/facts.h"
 #include "io/options/fields.h"
 
 /* Who asked for a worker, and so who may take it away again. */
@@ -12,11 +13,18 @@ typedef enum {
     KVR_ORIGIN_FLAG,
     KVR_ORIGIN_CONFIG,
     KVR_ORIGIN_DNS,
-    KVR_ORIGIN_TOPIC /* the engine itself, by connecting */
+    KVR_ORIGIN_TOPIC, /* the engine itself, by connecting */
+    KVR_ORIGIN_KUBERNETES
 } kvr_origin;
 
-/* "api", "flag", "config", "dns" or "topic". */
+/* "api", "flag", "config", "dns", "topic" or "kubernetes". */
 const char *kvr_origin_name(kvr_origin origin);
+
+/* "both", "prefill" or "decode". */
+const char *kvr_spec_role_name(kvr_role role);
+
+/* "nixl", "mooncake" or "sglang". */
+const char *kvr_connector_name(kvr_connector connector);
 
 /* Sorted by name. Their texts have terminators. */
 typedef KVR_ARRAY(kvr_pair) kvr_labels;
@@ -40,6 +48,12 @@ typedef struct {
     char *replay_endpoint;
     char *topic;
     char *key_file;
+    char *ca_file;
+    char *role;      /* a kvr_spec_role_name */
+    char *connector; /* a kvr_connector_name */
+    uint32_t bootstrap_port;
+    char *store;      /* workers that name the same one share the blocks of `store_tier` */
+    char *store_tier; /* NULL is "external" */
     kvr_labels labels;
     kvr_rank_options options;
 } kvr_spec;
@@ -70,6 +84,11 @@ uint64_t kvr_spec_instance_id(const kvr_spec *spec);
 /* The given routing group, or else "default". */
 const char *kvr_spec_group(const kvr_spec *spec);
 
+/* The given one, or else `otherwise`. */
+kvr_role kvr_spec_role(const kvr_spec *spec, kvr_role otherwise);
+kvr_tier kvr_spec_store_tier(const kvr_spec *spec, kvr_tier otherwise);
+kvr_connector kvr_spec_connector(const kvr_spec *spec, kvr_connector otherwise);
+
 /* Reads "URL[,name=value]...", as in "http://a:8000,events=tcp://a:5557,labels.zone=east". */
 kvr_status kvr_spec_parse(kvr_spec *spec, kvr_text text, kvr_error *error);
 
@@ -80,9 +99,9 @@ kvr_status kvr_spec_set(kvr_spec *spec, const char *name, kvr_text value, kvr_er
  * a field has the wrong type. */
 kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error);
 
-/* True if a body that was read has a member that is nearly a field's name, and so was ignored
+/* True if a body that was read has a key that is nearly a field's name, and so was ignored
  * though it was surely meant. `warning` names the first. */
-bool kvr_spec_find_slip(kvr_text json, kvr_error *warning);
+bool kvr_spec_find_typo(kvr_text json, kvr_error *warning);
 
 /* Appends an object that kvr_spec_read_json takes back, with every field but `origin`. */
 void kvr_spec_write_json(const kvr_spec *spec, kvr_buf *out);

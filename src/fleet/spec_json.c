@@ -5,7 +5,7 @@
 #include "io/json/reader.h"
 #include "io/json/writer.h"
 
-enum { MOST_SEARCHED = 64 }; /* members, for a slip */
+enum { MOST_SEARCHED = 64 }; /* keys of a body that are searched for a typo */
 
 typedef struct {
     kvr_json json;
@@ -72,7 +72,7 @@ kvr_status kvr_spec_read_json(kvr_spec *spec, kvr_text json, kvr_error *error) {
     return status == KVR_OK ? kvr_json_finish(&in.json, error) : status;
 }
 
-bool kvr_spec_find_slip(kvr_text json, kvr_error *warning) {
+bool kvr_spec_find_typo(kvr_text json, kvr_error *warning) {
     kvr_json in;
     kvr_json_start(&in, json);
     kvr_json_object(&in);

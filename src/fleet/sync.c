@@ -1,6 +1,6 @@
 /* Keeps the fleet in step with a declared list, such as the configuration's or a DNS name's. */
+#include "core/base/clock.h"
 #include "core/base/status.h"
-#include "core/base/timer.h"
 #include "fleet/internal.h"
 
 static const double DEPARTURE_POLL_S = 0.1;
@@ -9,10 +9,10 @@ static const double DEPARTURE_POLL_S = 0.1;
 enum { SLICE = 8, UNCHANGED_SLICE = 256 };
 
 static bool is_idle(const kvr_instance *instance, const kvr_spec *spec) {
-    for (size_t i = 0; i < instance->members.count; i++) {
+    for (size_t i = 0; i < instance->ranks.count; i++) {
         kvr_worker_info info;
-        kvr_worker_get_info(instance->members.items[i]->worker, &info);
-        if (instance->members.items[i]->spec == spec && info.load.active_requests > 0) {
+        kvr_worker_get_info(instance->ranks.items[i]->worker, &info);
+        if (instance->ranks.items[i]->spec == spec && info.load.active_requests > 0) {
             return false;
         }
     }
@@ -25,7 +25,7 @@ typedef struct {
     bool waiting; /* for a request to end */
 } departures;
 
-static void see_off(kvr_instance *instance, departures *done) {
+static void reap_drained(kvr_instance *instance, departures *done) {
     size_t before = instance->specs.count;
     for (size_t i = before; i-- > 0 && done->removed < SLICE;) {
         kvr_registration *registration = kvr_registration_of(instance->specs.items[i]);
@@ -45,20 +45,25 @@ static void see_off(kvr_instance *instance, departures *done) {
     }
 }
 
-bool kvr_fleet_see_off(kvr_fleet *fleet) {
+bool kvr_fleet_reap_drained(kvr_fleet *fleet) {
     departures done = {0};
     for (size_t i = fleet->instances.count; i-- > 0 && done.removed < SLICE;) {
-        see_off(fleet->instances.items[i], &done);
+        reap_drained(fleet->instances.items[i], &done);
     }
-    if (done.removed >= SLICE || done.waiting) {
-        kvr_timer_set(fleet->departures, done.removed >= SLICE ? 0 : DEPARTURE_POLL_S);
+    if (done.waiting) {
+        kvr_task_wake_in(&fleet->departures, DEPARTURE_POLL_S);
     }
     return done.removed >= SLICE;
 }
 
-static bool keeps_members(const kvr_spec *old, const kvr_spec *spec) {
+static bool keeps_ranks(const kvr_spec *old, const kvr_spec *spec) {
     kvr_spec edited = *old;
     edited.labels = spec->labels;
+    edited.role = spec->role;
+    edited.connector = spec->connector;
+    edited.bootstrap_port = spec->bootstrap_port;
+    edited.store = spec->store;
+    edited.store_tier = spec->store_tier;
     edited.drain = spec->drain;
     edited.block_size = spec->block_size;
     edited.capacity_tokens = spec->capacity_tokens;
@@ -69,12 +74,9 @@ static kvr_status edit_in_place(kvr_instance *instance, kvr_spec *old, const kvr
                                 kvr_error *error) {
     kvr_spec copy = {0};
     kvr_status status = kvr_spec_copy(&copy, spec) ? KVR_OK : KVR_ENOMEM;
-    for (size_t i = 0; status == KVR_OK && i < instance->members.count; i++) {
-        kvr_worker *worker = instance->members.items[i]->worker;
-        if (instance->members.items[i]->spec == old) {
-            status =
-                kvr_worker_set_labels(worker, spec->labels.items, (uint32_t)spec->labels.count);
-            kvr_worker_set_capacity(worker, spec->capacity_tokens);
+    for (size_t i = 0; status == KVR_OK && i < instance->ranks.count; i++) {
+        if (instance->ranks.items[i]->spec == old) {
+            status = kvr_fleet_rank_apply(instance->ranks.items[i], spec);
         }
     }
     if (status != KVR_OK) {
@@ -83,6 +85,8 @@ static kvr_status edit_in_place(kvr_instance *instance, kvr_spec *old, const kvr
     }
     kvr_spec_free(old);
     *old = copy;
+    kvr_instance_settle_role(instance);
+    kvr_fleet_ranks_show_state(instance);
     return KVR_OK;
 }
 
@@ -100,7 +104,7 @@ static kvr_status sync_one(kvr_fleet *fleet, const void *owner, const kvr_spec *
     if (old->spec.drain != spec->drain) {
         kvr_instance_drain(instance, spec->drain);
     }
-    if (keeps_members(&old->spec, spec)) {
+    if (keeps_ranks(&old->spec, spec)) {
         return edit_in_place(instance, &old->spec, spec, error);
     }
     /* The instance stays, and with it the connections to its engine. */
@@ -129,6 +133,7 @@ static void confirm(kvr_fleet *fleet, const void *owner, const kvr_spec *spec) {
     old->leaving = false;
     if (!kvr_same_string(old->spec.url, spec->url) ||
         !kvr_same_string(old->spec.key_file, spec->key_file) ||
+        !kvr_same_string(old->spec.ca_file, spec->ca_file) ||
         !kvr_same_string(old->spec.model_name, spec->model_name) ||
         strcmp(instance->routing_group, kvr_spec_group(spec)) != 0) {
         kvr_fleet_remove(instance); /* its id now stands for another engine */
@@ -142,7 +147,7 @@ static void begin(kvr_fleet *fleet, kvr_sync *sync) {
         confirm(fleet, sync->owner, &sync->specs[i]);
     }
     for (size_t i = 0; i < fleet->instances.count; i++) {
-        kvr_members_show_state(fleet->instances.items[i]);
+        kvr_fleet_ranks_show_state(fleet->instances.items[i]);
     }
 }
 
@@ -161,13 +166,14 @@ static void sync_next(kvr_fleet *fleet, kvr_sync *sync) {
     }
 }
 
-/* Those that go are seen off first, since a new one may need an address that they have bound. A new
- * worker moves the version twice, for its instance and for its member. */
+/* Those that leave go first, since a new one may need an address that they have bound. A new
+ * worker moves the version twice, for its instance and for its rank. */
 bool kvr_fleet_sync_slice(kvr_fleet *fleet, kvr_sync *sync) {
     if (!sync->begun) {
         begin(fleet, sync);
     }
-    if (sync->done == 0 && kvr_fleet_see_off(fleet)) {
+    if (sync->done == 0 && kvr_fleet_reap_drained(fleet)) {
+        kvr_task_wake(&fleet->departures); /* in case the caller gives this sync up */
         return true;
     }
     size_t end = KVR_MIN(sync->count, sync->done + UNCHANGED_SLICE);

@@ -14,6 +14,9 @@ typedef enum {
     KVR_WARNING_ALL_REFUSED,
     KVR_WARNING_BAD_MESSAGES,
     KVR_WARNING_MISSED_BATCHES,
+    KVR_WARNING_STALLED,
+    KVR_WARNING_RESTING,
+    KVR_WARNING_NO_ENGINE_ID,
     KVR_WARNING_COUNT
 } kvr_warning_reason;
 
@@ -25,7 +28,8 @@ typedef struct {
 kvr_warning kvr_warning_of(kvr_warning_reason reason);
 
 /* A bit for each reason that holds now. `info` is its worker's. */
-uint32_t kvr_member_warnings(const kvr_member *member, const kvr_worker_info *info, double now_s);
+uint32_t kvr_fleet_rank_warnings(const kvr_fleet_rank *rank, const kvr_worker_info *info,
+                                 double now_s);
 
 /* Counts the warnings of the next `count` instances, and logs those that have begun, at a limited
  * rate. After the last instance it goes on with the first. */

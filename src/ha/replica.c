@@ -9,7 +9,7 @@
 #include "ha/snapshot/saver.h"
 
 struct kvr_replica {
-    kvr_host host;
+    kvr_snapshot_context host;
     kvr_exports exports;
     kvr_saver *saver; /* these three are NULL unless their options are set */
     kvr_join *join;
@@ -18,7 +18,8 @@ struct kvr_replica {
 
 kvr_status kvr_replica_check(const kvr_replica_options *options, kvr_error *error) {
     kvr_store_url url;
-    kvr_status status = kvr_join_check(options->peers, options->peer_count, error);
+    kvr_status status =
+        kvr_join_check(options->peers, options->peer_count, options->peer_ca_file, error);
     if (status == KVR_OK && options->load_store) {
         status = kvr_store_url_parse(options->load_store, &url, error);
     }
@@ -27,10 +28,10 @@ kvr_status kvr_replica_check(const kvr_replica_options *options, kvr_error *erro
 
 /* False if memory ran out. */
 static bool make_parts(kvr_replica *replica, const kvr_replica_options *options) {
-    kvr_waiting *waiting = kvr_waiting_new(options->base);
-    replica->host =
-        (kvr_host){options->base, options->fleet, waiting,
-                   waiting ? kvr_ranks_new(options->base, options->fleet, waiting) : NULL};
+    kvr_waiting *waiting = kvr_waiting_new(options->base, options->router);
+    replica->host = (kvr_snapshot_context){
+        options->base, options->router, options->fleet, waiting,
+        waiting ? kvr_ranks_new(options->base, options->fleet, waiting) : NULL};
     replica->exports.host = &replica->host;
     if (!replica->host.ranks) {
         return false;
@@ -38,8 +39,8 @@ static bool make_parts(kvr_replica *replica, const kvr_replica_options *options)
     /* Until every snapshot is in. */
     kvr_ranks_hold(replica->host.ranks, options->state_path || options->peer_count > 0);
     if (options->peer_count > 0) {
-        replica->join =
-            kvr_join_new(&replica->host, options->peers, options->peer_count, options->token);
+        replica->join = kvr_join_new(&replica->host, options->peers, options->peer_count,
+                                     options->peer_ca_file, options->token);
     }
     kvr_store_url url;
     if (options->load_store && kvr_store_url_parse(options->load_store, &url, NULL) == KVR_OK) {
@@ -86,6 +87,9 @@ static bool is_joining(const kvr_replica *replica) {
 const char *kvr_replica_waiting_for(const kvr_replica *replica) {
     if (is_joining(replica)) {
         return "a peer's snapshot";
+    }
+    if (kvr_waiting_is_restoring(replica->host.waiting)) {
+        return "learned prompts to be restored";
     }
     return kvr_ranks_settled(replica->host.ranks) ? NULL : "restored ranks to catch up";
 }

@@ -1,7 +1,7 @@
 /* replica.h: what lets a daemon restart without forgetting, and run beside others: the state file,
  * joining through a peer, and shared load. docs/replicas.md is the manual. */
-#ifndef KVR_REPLICA_REPLICA_H
-#define KVR_REPLICA_REPLICA_H
+#ifndef KVR_HA_REPLICA_H
+#define KVR_HA_REPLICA_H
 
 #include "core/base/prom.h"
 #include "fleet/fleet.h"
@@ -18,8 +18,10 @@ typedef struct {
     double state_interval_s;  /* 0 is 30 */
     const char *const *peers; /* URLs of control ports, tried in order */
     size_t peer_count;
-    const char *token;      /* sent to peers */
-    const char *load_store; /* "redis://[[USER]:PASSWORD@]HOST[:PORT][/CHANNEL]" */
+    const char
+        *peer_ca_file; /* who may vouch for https:// peers, in place of the system's authorities */
+    const char *token; /* sent to peers */
+    const char *load_store; /* as kvr_store_url_parse reads it */
 } kvr_replica_options;
 
 /* Checks the options' addresses, and opens nothing. The error never holds a password. */

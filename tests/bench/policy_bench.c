@@ -7,7 +7,6 @@
 #include "core/base/hash.h"
 #include "core/base/text.h"
 #include "core/policy/policy.h"
-#include "core/policy/watchdog.h"
 #include "support/policies.h"
 #include "support/stopwatch.h"
 
@@ -36,9 +35,9 @@ static kvr_policy *load_policy(const char *path) {
 }
 
 static void judge(uint32_t count) {
-    kvr_judgement judgements[MOST_EVENTS];
+    kvr_gate_result judgements[MOST_EVENTS];
     for (uint32_t i = 0; i < count; i++) {
-        judgements[i] = (kvr_judgement){.ask = true};
+        judgements[i] = (kvr_gate_result){.ask = true};
     }
     kvr_policy_judge(kvr_router_policy(router), candidates, events, judgements, count);
 }
@@ -51,8 +50,9 @@ static void key(uint32_t unused) {
 /* What `route` asks of the policy. */
 static void hooks(uint32_t count) {
     key(0);
-    kvr_question question = {&request, PROMPT_TOKENS, SHARED_TOKENS};
-    kvr_policy_choose(kvr_router_policy(router), &question, candidates, count);
+    kvr_request_view view = {
+        .request = request, .prompt_tokens = PROMPT_TOKENS, .common_tokens = SHARED_TOKENS};
+    kvr_policy_choose(kvr_router_policy(router), &view, candidates, count, true);
 }
 
 static void route(uint32_t count) {

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "core/base/text.h"
-#include "core/policy/watchdog.h"
 #include "support/scene.h"
 #include "support/stopwatch.h"
 #include "support/traffic.h"

@@ -9,7 +9,6 @@
 
 #include "core/base/clock.h"
 #include "core/base/text.h"
-#include "core/policy/watchdog.h"
 #include "fleet/events/publisher.h"
 #include "fleet/events/source.h"
 #include "ha/replica.h"
@@ -58,8 +57,8 @@ static void report_time(const char *phase, double start_s, double start_ns) {
            (cpu_ns() - start_ns) / 1e9);
 }
 
-static kvr_member *member_for(const bench *run, uint64_t prompt) {
-    return kvr_fleet_find(run->fleet, prompt % TRAFFIC_WORKERS)->members.items[0];
+static kvr_fleet_rank *member_for(const bench *run, uint64_t prompt) {
+    return kvr_fleet_find(run->fleet, prompt % TRAFFIC_WORKERS)->ranks.items[0];
 }
 
 static void send_prompt(bench *run) {

@@ -1,7 +1,6 @@
 /* What the control port reads of a request. The input's lines are the query string, three headers
  * and the body. Every refusal must be JSON, and only the token itself may pass for the token. */
 #include "core/base/cut.h"
-#include "daemon/loop.h"
 #include "ports/control/body.h"
 #include "support/fuzzing.h"
 
@@ -10,23 +9,23 @@ static void ignore_log(void *context, kvr_log_level level, const char *message) 
 }
 
 /* Returns true if it was let through. */
-static bool check_refusal(kvr_exchange *exchange, int status) {
+static bool check_refusal(kvr_control_call *call, int status) {
     if (status != 0) {
         kvr_json json;
-        kvr_json_start(&json, kvr_buf_text(exchange->out));
+        kvr_json_start(&json, kvr_buf_text(call->out));
         kvr_json_skip(&json);
         REQUIRE(status >= 400 && kvr_json_finish(&json, NULL) == KVR_OK);
     }
     return status == 0;
 }
 
-static void check_access(kvr_exchange *exchange, kvr_text authorization) {
+static void check_access(kvr_control_call *call, kvr_text authorization) {
     static char token[] = "sesame";
-    check_refusal(exchange, kvr_access_check(exchange));
-    exchange->daemon->token = token;
+    check_refusal(call, kvr_access_check(call));
+    call->control->token = strdup(token);
     bool is_right = kvr_text_is_nocase(authorization, "Bearer sesame") &&
                     memcmp(authorization.data + strlen("Bearer "), token, strlen(token)) == 0;
-    REQUIRE(check_refusal(exchange, kvr_access_check(exchange)) == is_right);
+    REQUIRE(check_refusal(call, kvr_access_check(call)) == is_right);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -42,16 +41,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     request.headers = (kvr_http_headers){headers, KVR_COUNT(headers)};
     request.body = rest.data ? rest : kvr_text_of("");
 
-    kvr_daemon daemon = {.config = &(kvr_config){0}, .loopback = true};
-    kvr_exchange exchange = {.daemon = &daemon, .request = &request, .out = &daemon.scratch.reply};
-    REQUIRE(kvr_parameter(&exchange, "limit", &daemon.scratch.texts[0]).size <= size);
-    check_access(&exchange, headers[0].value);
+    kvr_control control = {.loopback = true};
+    kvr_control_call call = {
+        .control = &control, .request = &request, .out = &control.scratch.reply};
+    REQUIRE(kvr_parameter(&call, "limit", &control.scratch.texts[0]).size <= size);
+    check_access(&call, headers[0].value);
     for (kvr_body_kind kind = KVR_BODY_QUERY; kind <= KVR_BODY_ROUTE; kind++) {
         kvr_body body = {0};
-        if (check_refusal(&exchange, kvr_body_read(&exchange, kind, &body))) {
+        if (check_refusal(&call, kvr_body_read(&call, kind, &body))) {
             REQUIRE(body.has_prompt && body.request.model.data);
         }
     }
-    kvr_loop_free(&daemon);
+    kvr_control_free(&control);
     return 0;
 }

@@ -2,7 +2,7 @@
  * reads as one request with the same headers. */
 #include "core/base/array.h"
 #include "core/base/text.h"
-#include "io/http/inbox.h"
+#include "io/http/request_parser.h"
 #include "support/fuzzing.h"
 
 enum { MAX_BODY_BYTES = 2048 };
@@ -42,21 +42,22 @@ static void record(kvr_buf *out, const kvr_http_request *request) {
 }
 
 static kvr_buf read_in_pieces(kvr_text input, size_t piece) {
-    static kvr_inbox inbox;
+    static kvr_request_parser parser;
     kvr_buf requests = {0};
-    kvr_inbox_result result = KVR_INBOX_MORE;
-    for (size_t at = 0; at < input.size && result < KVR_INBOX_MALFORMED; at += piece) {
+    kvr_request_parser_result result = KVR_PARSED_MORE;
+    for (size_t at = 0; at < input.size && result < KVR_PARSED_MALFORMED; at += piece) {
         size_t size = KVR_MIN(piece, input.size - at);
         size_t room;
-        REQUIRE(kvr_inbox_room(&inbox, size, &room) && room >= size);
-        kvr_buf_add(&inbox.bytes, input.data + at, size);
-        while ((result = kvr_inbox_next(&inbox, MAX_BODY_BYTES)) == KVR_INBOX_REQUEST) {
-            record(&requests, &inbox.request);
+        REQUIRE(kvr_request_parser_room(&parser, size, &room) && room >= size);
+        kvr_buf_add(&parser.bytes, input.data + at, size);
+        while ((result = kvr_request_parser_next(&parser, MAX_BODY_BYTES)) <= KVR_PARSED_HEAD) {
+            if (result == KVR_PARSED_REQUEST) {
+                record(&requests, &parser.request);
+            }
         }
     }
-    REQUIRE(result != KVR_INBOX_MALFORMED || inbox.head.mistake);
-    kvr_inbox_clear(&inbox);
-    kvr_buf_free(&inbox.bytes);
+    REQUIRE(result != KVR_PARSED_MALFORMED || parser.error);
+    kvr_request_parser_free(&parser);
     return requests;
 }
 

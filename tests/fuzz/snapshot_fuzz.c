@@ -88,7 +88,7 @@ static void read_container(kvr_text bytes) {
     kvr_snapshot snapshot;
     if (kvr_snapshot_read(&snapshot, bytes, NULL) == KVR_OK) {
         for (size_t i = 0; i < snapshot.ranks.count; i++) {
-            restore(snapshot.ranks.items[i].cache, &snapshot.ranks.items[i].subject.options);
+            restore(snapshot.ranks.items[i].cache, &snapshot.ranks.items[i].fingerprint.options);
         }
         kvr_snapshot_free(&snapshot);
     }

@@ -2,22 +2,33 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "sim/workload/trace.h"
+#include "sim/workload/read.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-static bool is_sound(const kvr_trace *trace) {
-    double last_s = 0;
+enum { MOST_BLOCKS = 4096 };
+
+/* Every request must be reached from an arrival, once. */
+static bool is_sound(kvr_trace *trace) {
+    static uint64_t hashes[MOST_BLOCKS];
+    if (!kvr_trace_finish(trace, false)) {
+        return true;
+    }
+    size_t reached = trace->arrivals.count;
     for (size_t i = 0; i < trace->requests.count; i++) {
         const kvr_trace_request *request = &trace->requests.items[i];
-        size_t end = request->first_block + request->prompt_tokens / trace->block_size;
-        if (!isfinite(request->time_s) || request->time_s < last_s || request->prompt_tokens == 0 ||
-            request->output_tokens == 0 || end > trace->blocks.count) {
+        if (!isfinite(request->time_s + request->think_s) || request->think_s < 0 ||
+            request->prompt_tokens == 0 || request->output_tokens == 0) {
             return false;
         }
-        last_s = request->time_s;
+        for (uint32_t next = request->first_follower; next != 0; reached++) {
+            next = kvr_trace_at(trace, next)->next_follower;
+        }
+        if ((request->prompt_tokens + request->output_tokens) / trace->block_size <= MOST_BLOCKS) {
+            kvr_trace_hashes(trace, request, 0, i, hashes);
+        }
     }
-    return trace->requests.count > 0;
+    return trace->arrivals.count > 0 && reached == trace->requests.count;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -9,7 +9,7 @@
 #include "support/naive.h"
 #include "support/scene.h"
 
-enum { RANKS = 3, MAX_EVENTS = 4 * NAIVE_GROUPS };
+enum { RANKS = 3, MAX_EVENTS = NAIVE_CHANGES };
 
 typedef struct {
     kvr_group_rule rule;
@@ -241,8 +241,9 @@ static void save_and_restore(game *play, player *who) {
     }
     while (kvr_rank_saver_step(&saver)) {
     }
+    before->recent = who->model.recent; /* which is neither saved nor reset */
     who->model = *before;
-    kvr_rank *spare = kvr_rank_new(play->index, who->real->space, NULL);
+    kvr_rank *spare = kvr_rank_new(play->index, who->real->model_tree, NULL);
     kvr_reader in = {.rest = kvr_buf_text(&saver.out)};
     kvr_rank_reader reader;
     kvr_rank_reader_begin(&reader, spare, &in, 0);

@@ -5,7 +5,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include "io/http/channel.h"
+#include "io/net/conn.h"
 
 static void do_nothing(int fd, short what, void *context) {
     (void)fd, (void)what, (void)context;

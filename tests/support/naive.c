@@ -5,6 +5,9 @@
 const char *const naive_adapters[NAIVE_IDENTITIES] = {NULL, "sql", NULL};
 const char *const naive_salts[NAIVE_IDENTITIES] = {NULL, NULL, "red"};
 
+/* Hashes that are equal modulo PASSAGES stand for the same tokens. */
+enum { PASSAGES = NAIVE_PROMPTS * (NAIVE_TOKENS + 1), NOBODY = NAIVE_IDENTITIES };
+
 /* Each prompt leaves prompt 0 at this token: at once, inside a block, and past a run's end. */
 static const uint32_t branches[NAIVE_PROMPTS] = {0, 0, 21, 72};
 
@@ -31,7 +34,7 @@ static uint32_t ceiling(uint32_t tokens, uint32_t size) {
 
 /* ---- Events ---- */
 
-static bool places(const kvr_change *store) {
+static bool lists_blocks(const kvr_change *store) {
     const kvr_event *event = store->event;
     return store->action == KVR_DO_STORE && store->rule != KVR_GROUP_IGNORE &&
            event->token_count > 0 && event->token_count == event->hash_count * event->block_size &&
@@ -39,10 +42,11 @@ static bool places(const kvr_change *store) {
 }
 
 static bool is_main(const kvr_change *store) {
-    return places(store) && store->tier == KVR_TIER_GPU && store->rule == KVR_GROUP_PREFIX;
+    return lists_blocks(store) && store->tier == KVR_TIER_GPU && store->rule == KVR_GROUP_PREFIX;
 }
 
-static void learn(naive_rank *rank, const kvr_change *store) {
+/* Returns true if the store places its hashes. A page shorter than the tier's chunks does not. */
+static bool learn(naive_rank *rank, const kvr_change *store) {
     const kvr_event *event = store->event;
     uint32_t group = event->group_idx;
     rank->groups[group].seen = true;
@@ -53,17 +57,89 @@ static void learn(naive_rank *rank, const kvr_change *store) {
         rank->grain = gcd(rank->grain, event->block_size);
     } else if (event->token_count > 0 && store->rule != KVR_GROUP_IGNORE) {
         kvr_chunking *chunking = &rank->chunking[store->tier];
+        if (lists_blocks(store) && chunking->stated && event->block_size < chunking->tokens) {
+            return false;
+        }
         chunking->tokens =
-            gcd(chunking->tokens, places(store) ? event->block_size : event->token_count);
+            lists_blocks(store) ? event->block_size : gcd(chunking->tokens, event->token_count);
         chunking->stated = true;
     }
+    return lists_blocks(store);
+}
+
+static bool has_copies(const naive_block *block) {
+    static const naive_block unknown;
+    return memcmp(block->copies, unknown.copies, sizeof unknown.copies) != 0;
+}
+
+/* Whether the tier has the tokens of `hash` under that identity, by whatever hash. */
+static bool tier_holds(const naive_rank *rank, kvr_tier tier, uint32_t identity, uint64_t hash) {
+    for (uint64_t i = hash % PASSAGES; i < NAIVE_BLOCKS; i += PASSAGES) {
+        const naive_block *block = &rank->blocks[i];
+        const uint32_t *copies = block->copies[0][tier]; /* pages have no other group */
+        if (block->state == NAIVE_PLACED && block->identity == identity &&
+            copies[0] + copies[1] > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The identity of the one recent prompt that starts as the page does and lacks it, or NOBODY. */
+static uint32_t owner_of(const naive_rank *rank, const kvr_change *page) {
+    uint32_t owner = NOBODY;
+    for (size_t i = 0; i < KVR_RECENT_ROOTS; i++) {
+        uint64_t hash = rank->recent.hashes[i];
+        const naive_block *root = &rank->blocks[hash];
+        if (root->state == NAIVE_PLACED && hash % PASSAGES == page->event->hashes[0] % PASSAGES &&
+            (naive_adapters[root->identity] != NULL) == (page->event->lora_name.size > 0) &&
+            !tier_holds(rank, page->tier, root->identity, hash)) {
+            if (owner != NOBODY && owner != root->identity) {
+                return NOBODY;
+            }
+            owner = root->identity;
+        }
+    }
+    return owner;
+}
+
+/* What a first page without a salt follows, on a rank that has seen salts. */
+static naive_block root_of_page(naive_rank *rank, const kvr_change *page) {
+    naive_block *block = &rank->blocks[page->event->hashes[0]];
+    if (block->state == NAIVE_PLACED && (block->placer != page->tier || !has_copies(block))) {
+        return *block;
+    }
+    uint32_t owner = owner_of(rank, page);
+    if (block->state == NAIVE_PLACED && block->identity != owner) {
+        block->state = NAIVE_OPAQUE; /* two salts may now share the hash */
+        owner = NOBODY;
+    }
+    return owner == NOBODY ? (naive_block){.state = NAIVE_OPAQUE}
+                           : (naive_block){.state = NAIVE_PLACED, .identity = owner};
+}
+
+/* What the first block of a prompt follows. */
+static naive_block root_of(naive_rank *rank, const kvr_change *store) {
+    const kvr_event *event = store->event;
+    bool is_salted = event->cache_salt.size > 0;
+    if (store->tier != KVR_TIER_GPU && !is_salted && rank->has_salts) {
+        return root_of_page(rank, store);
+    }
+    if (store->tier == KVR_TIER_GPU && event->opaque_count < event->hash_count) {
+        uint64_t *recent = rank->recent.hashes;
+        rank->has_salts |= is_salted;
+        if (recent[0] != event->hashes[0]) {
+            memmove(recent + 1, recent, (KVR_RECENT_ROOTS - 1) * sizeof *recent);
+            recent[0] = event->hashes[0];
+        }
+    }
+    uint32_t identity = event->lora_name.size > 0 ? 1 : is_salted ? 2 : 0;
+    return (naive_block){.state = NAIVE_PLACED, .identity = identity};
 }
 
 static void place(naive_rank *rank, const kvr_change *store) {
     const kvr_event *event = store->event;
-    naive_block before = {.state = NAIVE_PLACED};
-    before.identity = event->lora_name.size > 0 ? 1 : event->cache_salt.size > 0 ? 2 : 0;
-    before = event->has_parent ? rank->blocks[event->parent] : before;
+    naive_block before = event->has_parent ? rank->blocks[event->parent] : root_of(rank, store);
     for (uint32_t i = 0; i < event->hash_count; i++) {
         naive_block *block = &rank->blocks[event->hashes[i]];
         before.state = i < event->hash_count - event->opaque_count ? before.state : NAIVE_OPAQUE;
@@ -102,12 +178,10 @@ static void count_copies(naive_rank *rank, const kvr_rank_options *options,
 }
 
 static void forget(naive_rank *rank) {
-    static const naive_block unknown;
     for (size_t i = 0; i < NAIVE_BLOCKS; i++) {
         naive_block *block = &rank->blocks[i];
-        if (block->state != NAIVE_UNPLACED &&
-            memcmp(block->copies, unknown.copies, sizeof unknown.copies) == 0) {
-            *block = unknown;
+        if (block->state != NAIVE_UNPLACED && !has_copies(block)) {
+            *block = (naive_block){0};
         }
     }
 }
@@ -115,19 +189,20 @@ static void forget(naive_rank *rank) {
 static void apply_stretch(naive_rank *rank, const kvr_rank_options *options,
                           const kvr_change *changes, uint32_t count) {
     bool only_main = true;
+    bool places[NAIVE_CHANGES] = {0};
     for (uint32_t i = 0; i < count; i++) {
         if (changes[i].action == KVR_DO_STORE) {
-            learn(rank, &changes[i]);
+            places[i] = learn(rank, &changes[i]);
             only_main &= is_main(&changes[i]) || changes[i].rule == KVR_GROUP_IGNORE;
         }
     }
     for (uint32_t i = 0; !only_main && i < 2 * count; i++) {
-        if (places(&changes[i % count]) && is_main(&changes[i % count]) == (i < count)) {
+        if (places[i % count] && is_main(&changes[i % count]) == (i < count)) {
             place(rank, &changes[i % count]);
         }
     }
     for (uint32_t i = 0; i < count; i++) {
-        if (places(&changes[i])) {
+        if (places[i]) {
             place(rank, &changes[i]);
         }
         if (changes[i].rule != KVR_GROUP_IGNORE) {

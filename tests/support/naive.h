@@ -14,6 +14,7 @@ enum {
     NAIVE_TWINS = 2, /* an engine can have two hashes for the same tokens */
     NAIVE_GROUPS = 4,
     NAIVE_CLASSES = 2,
+    NAIVE_CHANGES = 4 * NAIVE_GROUPS, /* in one batch, at most */
     NAIVE_BLOCKS = NAIVE_IDENTITIES * NAIVE_TWINS * NAIVE_PROMPTS * (NAIVE_TOKENS + 1)
 };
 
@@ -28,6 +29,11 @@ typedef struct {
     uint32_t copies[NAIVE_GROUPS][KVR_TIER_COUNT][NAIVE_CLASSES];
 } naive_block;
 
+/* The first blocks of the prompts that the GPU stored last, newest first. */
+typedef struct {
+    uint64_t hashes[KVR_RECENT_ROOTS];
+} naive_roots;
+
 /* Zeroed, it has just restarted. */
 typedef struct {
     naive_block blocks[NAIVE_BLOCKS];
@@ -39,6 +45,8 @@ typedef struct {
     } groups[NAIVE_GROUPS];
     kvr_chunking chunking[KVR_TIER_COUNT];
     uint32_t grain;
+    bool has_salts;
+    naive_roots recent;
 } naive_rank;
 
 uint32_t naive_token(uint32_t prompt, uint32_t position);

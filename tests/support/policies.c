@@ -8,27 +8,40 @@
 #include "core/base/hash.h"
 #include "core/policy/state.h"
 
-kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
-                             kvr_error *error) {
+kvr_policy *load_policy_texts(const policy_text *files, size_t count,
+                              const kvr_policy_options *options, kvr_error *error) {
     char directory[] = "/tmp/kvroute-policy-XXXXXX";
+    const char *made = mkdtemp(directory) ? directory : "/nonexistent";
     char path[256];
-    snprintf(path, sizeof path, "%s/%s", mkdtemp(directory) ? directory : "/nonexistent", file);
-    FILE *out = fopen(path, "w");
-    if (!out || fputs(text, out) < 0 || fclose(out) != 0) {
-        perror(path);
-        abort();
+    for (size_t i = 0; i < count; i++) {
+        snprintf(path, sizeof path, "%s/%s", made, files[i].file);
+        FILE *out = fopen(path, "w");
+        if (!out || fputs(files[i].text, out) < 0 || fclose(out) != 0) {
+            perror(path);
+            abort();
+        }
     }
     kvr_policy *policy = kvr_policy_load(directory, options, error);
-    unlink(path);
+    for (size_t i = 0; i < count; i++) {
+        snprintf(path, sizeof path, "%s/%s", directory, files[i].file);
+        unlink(path);
+    }
     rmdir(directory);
     return policy;
 }
 
+kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
+                             kvr_error *error) {
+    return load_policy_texts(&(policy_text){file, text}, 1, options, error);
+}
+
 kvr_candidate busy_candidate(uint32_t index) {
+    static kvr_worker_facts facts = {.traits = {.max_model_len = NAN, .engine_booked = NAN}};
     uint64_t random = kvr_mix(index + 1);
     double requests = (double)(random % 24);
     double gpu_tokens = index % 16 == 1 ? 9984 : 2048;
-    return (kvr_candidate){.serial = index + 1,
+    return (kvr_candidate){.worker = (kvr_worker *)&facts,
+                           .serial = index + 1,
                            .instance_id = index + 1,
                            .gpu_tokens = gpu_tokens,
                            .cached_tokens = gpu_tokens,
@@ -49,16 +62,8 @@ kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t 
     for (uint32_t i = 0; i < count; i++) {
         candidates[i] = busy_candidate(i);
     }
-    kvr_request request = {.model = {"m", 1}};
-    return kvr_policy_choose(policy, &(kvr_question){&request, prompt_tokens, 0}, candidates,
-                             count);
-}
-
-bool policies_can_compile(void) {
-    kvr_policy *policy = kvr_policy_load(NULL, NULL, NULL);
-    bool has_arena = policy && policy->shipped.vm.arena;
-    kvr_policy_free(policy);
-    return has_arena;
+    kvr_request_view view = {.request.model = {"m", 1}, .prompt_tokens = prompt_tokens};
+    return kvr_policy_choose(policy, &view, candidates, count, true);
 }
 
 kvr_policy_info policy_info(kvr_policy *policy) {

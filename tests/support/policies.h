@@ -4,7 +4,14 @@
 
 #include "core/policy/policy.h"
 
-/* Loads a temporary directory that holds one file. */
+typedef struct {
+    const char *file;
+    const char *text;
+} policy_text;
+
+/* Load a temporary directory that holds these files, or this one. */
+kvr_policy *load_policy_texts(const policy_text *files, size_t count,
+                              const kvr_policy_options *options, kvr_error *error);
 kvr_policy *load_policy_text(const char *file, const char *text, const kvr_policy_options *options,
                              kvr_error *error);
 
@@ -14,9 +21,6 @@ kvr_candidate busy_candidate(uint32_t index);
 /* Asks the policy to choose among `count` busy candidates, which it leaves in `candidates`. */
 kvr_choice choose_among(kvr_policy *policy, kvr_candidate *candidates, uint32_t count,
                         uint32_t prompt_tokens);
-
-/* False with a LuaJIT that lacks GC64, whose JIT stays off. */
-bool policies_can_compile(void);
 
 kvr_policy_info policy_info(kvr_policy *policy);
 

@@ -84,3 +84,11 @@ void log_to_buf(void *buf, kvr_log_level level, const char *message) {
         kvr_buf_printf(buf, "%s\n", message);
     }
 }
+
+bool save_step(kvr_saving *saving, kvr_buf *out) {
+    kvr_text piece;
+    bool more = false;
+    out->failed |= kvr_saving_next(saving, &piece, &more) != KVR_OK;
+    kvr_buf_add(out, piece.data, piece.size);
+    return more;
+}

@@ -46,6 +46,9 @@ uint32_t credited(kvr_router *router, const kvr_worker *worker, kvr_request requ
 /* A kvr_write_fn that appends to a kvr_buf. */
 bool write_to_buf(void *buf, const void *data, size_t size);
 
+/* Appends the next piece, and returns true while more is left. `out` fails if the step does. */
+bool save_step(kvr_saving *saving, kvr_buf *out);
+
 /* A kvr_log_fn that appends each line to a kvr_buf, or with NULL discards it. */
 void log_to_buf(void *buf, kvr_log_level level, const char *message);
 

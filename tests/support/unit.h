@@ -11,4 +11,7 @@
 
 #define TEST(name) static void name(void **unused __attribute__((unused)))
 
+/* Ends a test that cannot hold here. tools/test prints the line. */
+#define SKIP_WITHOUT(what) (print_message("skipped: %s (needs %s)\n", __func__, what), skip())
+
 #endif

@@ -18,11 +18,11 @@ static bool same_item(kvr_item a, kvr_item b) {
 }
 
 static const char *check_cursors(kvr_text bytes) {
-    kvr_cursor visiting = kvr_cursor_over(bytes.data, bytes.size);
-    for (kvr_cursor plain = visiting; !plain.mistake;) {
-        if (!same_item(kvr_cursor_next(&visiting), kvr_cursor_next_plain(&plain)) ||
-            visiting.at != plain.at || visiting.mistake != plain.mistake) {
-            return "the visitor and the plain reader differ";
+    kvr_cursor fast = kvr_cursor_over(bytes.data, bytes.size);
+    for (kvr_cursor plain = fast; !plain.error;) {
+        if (!same_item(kvr_cursor_next(&fast), kvr_cursor_next_plain(&plain)) ||
+            fast.at != plain.at || fast.error != plain.error) {
+            return "the fast and the plain reader differ";
         }
     }
     return NULL;

@@ -14,7 +14,7 @@ static void assert_filled(const unsigned char *bytes, size_t size, size_t mark) 
 
 /* The sizes outgrow the arena, so that refusals and split blocks are common. */
 TEST(blocks_keep_their_content_and_never_overlap) {
-    kvr_arena *arena = kvr_arena_new(ARENA_BYTES);
+    kvr_vm_arena *arena = kvr_vm_arena_new(ARENA_BYTES);
     struct {
         unsigned char *bytes;
         size_t size;
@@ -25,7 +25,7 @@ TEST(blocks_keep_their_content_and_never_overlap) {
         size_t at = kvr_random(&seed) % BLOCKS;
         size_t size = kvr_random(&seed) % (UINT64_C(1) << kvr_random(&seed) % 17);
         assert_filled(blocks[at].bytes, blocks[at].size, at);
-        unsigned char *moved = kvr_arena_resize(arena, blocks[at].bytes, blocks[at].size, size);
+        unsigned char *moved = kvr_vm_arena_resize(arena, blocks[at].bytes, blocks[at].size, size);
         if (!moved && size > 0) {
             assert_true(size > blocks[at].size);
             refusals++;
@@ -40,25 +40,25 @@ TEST(blocks_keep_their_content_and_never_overlap) {
         blocks[at].size = size;
     }
     assert_in_range(refusals, 1, 50000);
-    kvr_arena_free(arena);
+    kvr_vm_arena_free(arena);
 }
 
-static size_t count_until_full(kvr_arena *arena, size_t size) {
+static size_t count_until_full(kvr_vm_arena *arena, size_t size) {
     size_t count = 0;
-    while (kvr_arena_resize(arena, NULL, 0, size)) {
+    while (kvr_vm_arena_resize(arena, NULL, 0, size)) {
         count++;
     }
     return count;
 }
 
 TEST(the_size_is_a_cap_and_a_freed_block_serves_smaller_ones) {
-    kvr_arena *arena = kvr_arena_new(ARENA_BYTES);
-    assert_null(kvr_arena_resize(arena, NULL, 0, SIZE_MAX));
-    void *half = kvr_arena_resize(arena, NULL, 0, ARENA_BYTES / 2);
+    kvr_vm_arena *arena = kvr_vm_arena_new(ARENA_BYTES);
+    assert_null(kvr_vm_arena_resize(arena, NULL, 0, SIZE_MAX));
+    void *half = kvr_vm_arena_resize(arena, NULL, 0, ARENA_BYTES / 2);
     assert_in_range(count_until_full(arena, 64), 8100, 8192);
-    kvr_arena_resize(arena, half, ARENA_BYTES / 2, 0);
+    kvr_vm_arena_resize(arena, half, ARENA_BYTES / 2, 0);
     assert_int_equal(count_until_full(arena, 64), 8192);
-    kvr_arena_free(arena);
+    kvr_vm_arena_free(arena);
 }
 
 int main(void) {

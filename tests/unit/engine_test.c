@@ -2,7 +2,9 @@
 #include <stdlib.h>
 
 #include "core/base/hash.h"
+#include "core/base/heap.h"
 #include "core/base/text.h"
+#include "sim/model/cache.h"
 #include "sim/model/scheduler.h"
 #include "support/unit.h"
 
@@ -21,7 +23,7 @@ static kvr_prompt prompt_of(const char *blocks) {
 static kvr_batch store(kvr_cache *cache, const char *blocks) {
     kvr_prompt prompt = prompt_of(blocks);
     kvr_batch batch;
-    assert_int_equal(kvr_cache_store(cache, &prompt, NULL, &batch), KVR_OK);
+    assert_int_equal(kvr_cache_store(cache, &prompt, (kvr_text){0}, NULL, &batch), KVR_OK);
     return batch;
 }
 
@@ -99,7 +101,7 @@ TEST(its_events_tell_an_index_the_true_hits) {
 
         kvr_cache_hit met;
         kvr_batch batch;
-        assert_int_equal(kvr_cache_store(cache, &prompt, &met, &batch), KVR_OK);
+        assert_int_equal(kvr_cache_store(cache, &prompt, (kvr_text){0}, &met, &batch), KVR_OK);
         assert_memory_equal(&met, &peeked, sizeof met);
         apply(index, rank, &batch);
     }
@@ -107,79 +109,149 @@ TEST(its_events_tell_an_index_the_true_hits) {
     kvr_cache_free(cache);
 }
 
+enum { MOST_BLOCKS = 256 };
+
 typedef struct {
-    kvr_job job;
-    kvr_cache_hit hit;
+    kvr_sequence sequence;
+    uint64_t text; /* sequences with the same text share their blocks */
+    double at_s;
     double first_token_s;
     double finish_s;
-} timed_job;
+    uint64_t hashes[MOST_BLOCKS];
+    uint32_t blocks[MOST_BLOCKS];
+} timed;
 
-static bool on_started(void *context, kvr_job *job, double time_s, kvr_cache_hit *hit) {
-    (void)context, (void)time_s;
-    *hit = ((timed_job *)job)->hit;
-    return true;
+#define SEQUENCE(prompt, output) .sequence = {.prompt_tokens = (prompt), .output_tokens = (output)}
+
+static void on_first_token(void *scheduler, kvr_sequence *sequence) {
+    ((timed *)sequence)->first_token_s = ((kvr_scheduler *)scheduler)->due_s;
 }
 
-static bool on_first_token(void *context, kvr_job *job, double time_s) {
-    (void)context;
-    ((timed_job *)job)->first_token_s = time_s;
-    return true;
+static void on_finished(void *scheduler, kvr_sequence *sequence) {
+    ((timed *)sequence)->finish_s = ((kvr_scheduler *)scheduler)->due_s;
 }
 
-static bool on_finished(void *context, kvr_job *job, double time_s) {
-    (void)context;
-    ((timed_job *)job)->finish_s = time_s;
-    return true;
-}
-
-/* Submits the jobs `gap_s` apart, from time 0, and runs them to their ends. */
-static void run(kvr_engine_speed speed, timed_job *jobs, size_t count, double gap_s) {
-    static const kvr_job_hooks hooks = {on_started, on_first_token, on_finished};
-    kvr_scheduler scheduler = {.speed = &speed, .hooks = &hooks};
-    for (size_t i = 0; i < count; i++) {
-        assert_true(kvr_scheduler_advance(&scheduler, (double)i * gap_s));
-        kvr_scheduler_submit(&scheduler, &jobs[i].job);
+static void run_until(kvr_scheduler *scheduler, double time_s) {
+    while (scheduler->due_s < time_s) {
+        kvr_scheduler_run(scheduler);
+        assert_true(scheduler->pool.in_use + scheduler->pool.evictable <= scheduler->pool.capacity);
     }
-    assert_true(kvr_scheduler_advance(&scheduler, INFINITY));
-    assert_true(scheduler.waiting == 0 && scheduler.running == 0 && scheduler.prompt_tokens == 0);
+}
+
+/* Runs the sequences to their ends, and returns the number of preemptions. */
+static uint64_t run(kvr_engine_model model, timed *all, size_t count) {
+    static const kvr_sequence_hooks hooks = {.first_token = on_first_token,
+                                             .finished = on_finished};
+    kvr_scheduler scheduler;
+    kvr_scheduler_init(&scheduler, &model, &hooks, &scheduler);
+    for (timed *next = all; next < all + count; next++) {
+        for (uint32_t i = 0; i < MOST_BLOCKS; i++) {
+            next->hashes[i] = kvr_hash_pair(next->text ? next->text : ~(uint64_t)(next - all), i);
+        }
+        next->sequence.hashes = next->hashes;
+        next->sequence.blocks = next->blocks;
+        run_until(&scheduler, next->at_s);
+        kvr_scheduler_submit(&scheduler, &next->sequence, next->at_s);
+    }
+    run_until(&scheduler, INFINITY);
+    assert_int_equal(scheduler.waiting_count + scheduler.running_count + scheduler.pool.in_use, 0);
     kvr_scheduler_free(&scheduler);
+    return scheduler.preemptions;
 }
 
-static void assert_times(const timed_job *job, double first_token_s, double finish_s) {
-    assert_float_equal((float)job->first_token_s, (float)first_token_s, 1e-6F);
-    assert_float_equal((float)job->finish_s, (float)finish_s, 1e-6F);
+/* Each step takes a second, and has a budget of 100 tokens. Blocks have 10. */
+static kvr_engine_model plain_engine(uint32_t cache_tokens) {
+    return (kvr_engine_model){
+        {.step_s = 1}, 10, cache_tokens, .step_tokens = 100, .max_running = 8};
 }
 
-TEST(a_lone_job_takes_what_the_formula_says) {
-    timed_job job = {.job = {.prompt_tokens = 10000, .output_tokens = 101}};
-    run(kvr_default_speed, &job, 1, 0);
-    double first_token_s = 2 * 8e-3 + 10000 * 32e-6 + 9999 * 10000 / 2.0 * 1e-9;
-    assert_times(&job, first_token_s, first_token_s + 100 * (8e-3 + 10000 * 40e-9));
+static void assert_times(const timed *one, double first_token_s, double finish_s) {
+    assert_float_equal((float)one->first_token_s, (float)first_token_s, 1e-6F);
+    assert_float_equal((float)one->finish_s, (float)finish_s, 1e-6F);
 }
 
-TEST(a_hit_pays_for_its_host_tokens_and_its_last_token) {
-    timed_job job = {.job = {.prompt_tokens = 100, .output_tokens = 1}, .hit = {60, 100}};
-    run((kvr_engine_speed){.step_s = 1, .prefill_s = 0.5, .host_load_s = 0.1, .step_tokens = 9},
-        &job, 1, 0);
-    assert_int_equal(job.job.cached_tokens, 99);
-    assert_times(&job, 5.5, 5.5);
+TEST(a_lone_sequence_takes_what_the_formula_says) {
+    timed one = {SEQUENCE(10000, 101)};
+    run((kvr_engine_model){kvr_default_speed, 64, 20000, 0, 8192, 1}, &one, 1);
+    double first_token_s = 2 * 1e-3 + 10000 * 21e-6 + 9999 * 10000 / 2.0 * 0.8e-9;
+    assert_times(&one, first_token_s, first_token_s + 100 * (7e-3 + 10049.5 * 43e-9));
+}
+
+TEST(a_hit_covers_an_earlier_output_but_never_the_last_token) {
+    timed all[] = {{SEQUENCE(25, 16), .text = 1},
+                   {SEQUENCE(55, 1), .text = 1, .at_s = 100},
+                   {SEQUENCE(50, 1), .text = 1, .at_s = 200}};
+    run(plain_engine(100), all, 3);
+    assert_int_equal(all[1].sequence.cached_tokens, 40);
+    assert_int_equal(all[2].sequence.cached_tokens, 40);
+}
+
+TEST(a_hit_pays_for_its_host_tokens) {
+    timed all[] = {{SEQUENCE(61, 1), .text = 1},
+                   {SEQUENCE(61, 1), .at_s = 100},
+                   {SEQUENCE(61, 1), .text = 1, .at_s = 200}};
+    kvr_engine_model model = plain_engine(100);
+    model.host_tokens = 1000;
+    model.speed.host_load_s = 0.1;
+    run(model, all, 3);
+    assert_int_equal(all[2].sequence.cached_tokens, 60);
+    assert_times(&all[2], 200 + 1 + 3, 204); /* the second evicted three blocks of its tail */
 }
 
 TEST(a_prefill_waits_for_the_step_under_way_and_stalls_the_decodes) {
-    timed_job jobs[] = {{.job = {.prompt_tokens = 1, .output_tokens = 10}},
-                        {.job = {.prompt_tokens = 15, .output_tokens = 2}}};
-    run((kvr_engine_speed){.step_s = 1, .prefill_s = 1, .step_tokens = 10}, jobs, 2, 3.5);
-    assert_times(&jobs[0], 2, 26);
-    assert_times(&jobs[1], 4 + 11 + 6, 22);
+    timed all[] = {{SEQUENCE(1, 10)}, {SEQUENCE(15, 2), .at_s = 4.5}};
+    kvr_engine_model model = plain_engine(100);
+    model.speed.token_s = 1;
+    model.step_tokens = 10;
+    run(model, all, 2);
+    assert_times(&all[1], 6 + 11 + 8, 28);
+    assert_times(&all[0], 2, 28 + 4 * 2);
 }
 
-TEST(jobs_that_come_together_share_a_step_in_order) {
-    timed_job jobs[] = {{.job = {.prompt_tokens = 4, .output_tokens = 1}},
-                        {.job = {.prompt_tokens = 4, .output_tokens = 1}},
-                        {.job = {.prompt_tokens = 4, .output_tokens = 1}}};
-    run((kvr_engine_speed){.step_s = 1, .step_tokens = 10}, jobs, 3, 0);
-    assert_times(&jobs[1], 1, 1);
-    assert_times(&jobs[2], 2, 2);
+TEST(sequences_that_come_together_share_a_step_in_order) {
+    timed all[] = {{SEQUENCE(40, 1)}, {SEQUENCE(40, 1)}, {SEQUENCE(40, 1)}};
+    run(plain_engine(1000), all, 3);
+    assert_times(&all[1], 1, 1);
+    assert_times(&all[2], 2, 2);
+}
+
+TEST(a_prompt_that_does_not_fit_waits_and_blocks_those_behind_it) {
+    timed all[] = {{SEQUENCE(61, 5)}, {SEQUENCE(41, 1)}, {SEQUENCE(5, 1)}};
+    assert_int_equal(run(plain_engine(100), all, 3), 0);
+    assert_times(&all[1], 6, 6);
+    assert_times(&all[2], 6, 6);
+}
+
+TEST(a_shared_prefix_is_pinned_once) {
+    timed all[] = {{SEQUENCE(61, 5), .text = 1}, {SEQUENCE(61, 5), .text = 1}};
+    run(plain_engine(80), all, 2);
+    assert_times(&all[1], 1, 5);
+}
+
+TEST(the_newest_is_preempted_and_recomputes_what_was_evicted) {
+    timed all[] = {{SEQUENCE(45, 20)}, {SEQUENCE(45, 10)}};
+    assert_int_equal(run(plain_engine(100), all, 2), 1);
+    assert_times(&all[0], 1, 20);
+    assert_times(&all[1], 1, 24);
+}
+
+TEST(every_sequence_ends_under_any_pressure) {
+    enum { COUNT = 400 };
+    timed *all = calloc(COUNT, sizeof *all);
+    uint64_t random = 1;
+    for (size_t i = 0; i < COUNT; i++) {
+        all[i] = (timed){SEQUENCE(1 + (uint32_t)(kvr_random(&random) % 200),
+                                  1 + (uint32_t)(kvr_random(&random) % 100)),
+                         .text = kvr_random(&random) % 6, .at_s = 20.5 * (double)i};
+    }
+    kvr_engine_model model = plain_engine(300);
+    model.host_tokens = 500;
+    assert_true(run(model, all, COUNT) > 20);
+    for (size_t i = 0; i < COUNT; i++) {
+        assert_true(all[i].finish_s - all[i].first_token_s >= all[i].sequence.output_tokens - 1);
+        assert_true(all[i].first_token_s >= all[i].at_s + 1);
+    }
+    free(all);
 }
 
 TEST(the_heap_sorts_and_keeps_ties_in_order) {
@@ -203,10 +275,15 @@ int main(void) {
         cmocka_unit_test(evicts_the_oldest_prompt_from_its_tail),
         cmocka_unit_test(the_host_tier_outlasts_the_gpu_until_a_reset),
         cmocka_unit_test(its_events_tell_an_index_the_true_hits),
-        cmocka_unit_test(a_lone_job_takes_what_the_formula_says),
-        cmocka_unit_test(a_hit_pays_for_its_host_tokens_and_its_last_token),
+        cmocka_unit_test(a_lone_sequence_takes_what_the_formula_says),
+        cmocka_unit_test(a_hit_covers_an_earlier_output_but_never_the_last_token),
+        cmocka_unit_test(a_hit_pays_for_its_host_tokens),
         cmocka_unit_test(a_prefill_waits_for_the_step_under_way_and_stalls_the_decodes),
-        cmocka_unit_test(jobs_that_come_together_share_a_step_in_order),
+        cmocka_unit_test(sequences_that_come_together_share_a_step_in_order),
+        cmocka_unit_test(a_prompt_that_does_not_fit_waits_and_blocks_those_behind_it),
+        cmocka_unit_test(a_shared_prefix_is_pinned_once),
+        cmocka_unit_test(the_newest_is_preempted_and_recomputes_what_was_evicted),
+        cmocka_unit_test(every_sequence_ends_under_any_pressure),
         cmocka_unit_test(the_heap_sorts_and_keeps_ties_in_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

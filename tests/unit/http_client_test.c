@@ -1,3 +1,8 @@
+#include <malloc.h>
+#include <net/if.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -17,6 +22,8 @@ static struct world {
     int status;
     bool done;
     kvr_fetch_result result;
+    bool delivered;
+    bool stale;
 } w;
 
 static void on_response(void *context, const kvr_http_response *response) {
@@ -30,6 +37,8 @@ static void on_response(void *context, const kvr_http_response *response) {
     kvr_buf_add(&w.body, response->body.data, response->body.size);
     w.done = response->last;
     w.result = response->result;
+    w.delivered = response->delivered;
+    w.stale = response->stale;
 }
 
 static void start(const char *host) {
@@ -147,6 +156,54 @@ TEST(sends_a_request_again_if_its_pooled_connection_was_stale) {
     expect(KVR_FETCH_BROKEN, ""); /* but only once */
 }
 
+TEST(never_repeats_a_post_that_the_server_may_have_received) {
+    start("127.0.0.1");
+    for (int resets = 0; resets < 2; resets++) {
+        exchange();
+        ask((kvr_http_fetch_options){.method = "POST"});
+        hear();
+        setsockopt(w.fd, SOL_SOCKET, SO_LINGER, &(struct linger){resets, 0}, sizeof(struct linger));
+        close(w.fd);
+        w.fd = -1;
+        expect(KVR_FETCH_BROKEN, "");
+        assert_true(w.delivered && w.stale);
+        assert_int_equal(accept(w.listener, NULL, NULL), -1);
+    }
+}
+
+TEST(repeats_a_post_that_crossed_the_close_of_an_idle_connection) {
+    start("127.0.0.1");
+    exchange();
+    close(w.fd); /* the loop does not turn, so the client has not seen it */
+    w.fd = -1;
+    ask((kvr_http_fetch_options){.method = "POST"});
+    pick_up();
+    say("HTTP/1.1 204 No Content\r\n\r\n");
+    expect(KVR_FETCH_OK, "");
+}
+
+TEST(does_not_reuse_a_connection_past_the_servers_keep_alive_time) {
+    start("127.0.0.1");
+    ask((kvr_http_fetch_options){0});
+    pick_up();
+    say("HTTP/1.1 204 No Content\r\nKeep-Alive: timeout=0, max=5\r\n\r\n");
+    expect(KVR_FETCH_OK, "");
+    ask((kvr_http_fetch_options){.method = "POST"});
+    close(loopback_accept(w.base, w.listener));
+}
+
+TEST(keeps_no_copy_of_a_body_that_the_server_is_slow_to_read) {
+    static char body[32 << 20];
+    start("127.0.0.1");
+    struct mallinfo2 before = mallinfo2();
+    ask((kvr_http_fetch_options){.method = "POST", .body = {body, sizeof body}});
+    w.fd = loopback_accept(w.base, w.listener);
+    RUN_UNTIL(w.base, recv(w.fd, &(char){0}, 1, MSG_PEEK) == 1);
+    struct mallinfo2 after = mallinfo2();
+    assert_true(after.uordblks + after.hblkhd < before.uordblks + before.hblkhd + (1 << 20));
+    RUN_UNTIL(w.base, loopback_read(w.fd, &w.request) && w.request.size > sizeof body);
+}
+
 TEST(fails_on_a_reply_that_is_cut_short_or_is_not_http) {
     static const char *const replies[] = {
         "HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhe", "HTTP/1.1 200 OK\r\nContent-",
@@ -179,6 +236,7 @@ TEST(reports_a_refused_connection) {
     ask((kvr_http_fetch_options){0});
     assert_false(w.done);
     expect(KVR_FETCH_UNREACHABLE, "");
+    assert_false(w.delivered);
 }
 
 TEST(cancelling_closes_the_connection) {
@@ -197,6 +255,31 @@ TEST(closes_a_pooled_connection_by_itself) {
     exchange();
 }
 
+/* Moves the process into a network of its own, which has two local ports. */
+static bool enter_small_network(void) {
+    if (unshare(CLONE_NEWNET) != 0 && unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) {
+        return false;
+    }
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    bool is_up =
+        ioctl(fd, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}) == 0;
+    close(fd);
+    FILE *range = is_up ? fopen("/proc/sys/net/ipv4/ip_local_port_range", "w") : NULL;
+    return range && fputs("40000 40001", range) >= 0 && fclose(range) == 0;
+}
+
+TEST(takes_the_blame_for_running_out_of_local_ports) {
+    bool entered = enter_small_network();
+    start("127.0.0.1");
+    if (!entered) {
+        SKIP_WITHOUT("the right to make a network namespace");
+    }
+    ask((kvr_http_fetch_options){0});
+    pick_up();
+    ask((kvr_http_fetch_options){0});
+    expect(KVR_FETCH_EXHAUSTED, "");
+}
+
 #define CASE(name) cmocka_unit_test_teardown(name, stop)
 
 int main(void) {
@@ -205,11 +288,16 @@ int main(void) {
         CASE(reads_every_framing_byte_by_byte),
         CASE(passes_on_part_of_a_chunk_and_can_pause),
         CASE(sends_a_request_again_if_its_pooled_connection_was_stale),
+        CASE(never_repeats_a_post_that_the_server_may_have_received),
+        CASE(repeats_a_post_that_crossed_the_close_of_an_idle_connection),
+        CASE(does_not_reuse_a_connection_past_the_servers_keep_alive_time),
+        CASE(keeps_no_copy_of_a_body_that_the_server_is_slow_to_read),
         CASE(fails_on_a_reply_that_is_cut_short_or_is_not_http),
         CASE(fails_on_a_reply_that_is_too_large_or_too_late),
         CASE(reports_a_refused_connection),
         CASE(cancelling_closes_the_connection),
         CASE(closes_a_pooled_connection_by_itself),
+        CASE(takes_the_blame_for_running_out_of_local_ports), /* last, as there is no way back */
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -63,7 +63,7 @@ static int another_client(void) {
 static void start(kvr_http_server_options options) {
     w = (struct world){.base = event_base_new()};
     options.address = (kvr_address){"127.0.0.1", 0};
-    options.handler = handle;
+    options.handler = options.handler ? options.handler : handle;
     w.server = kvr_http_server_new(w.base, &options, NULL);
     assert_non_null(w.server);
     w.fd = another_client();
@@ -125,7 +125,8 @@ TEST(reads_a_request_that_comes_byte_by_byte) {
     for (const char *at = request; *at; at++) {
         say((char[]){*at, '\0'});
     }
-    expect("HTTP/1.1 200 OK\r\nContent-Length: 21\r\n\r\n<POST /a|b=1|t|hello>");
+    expect("HTTP/1.1 200 OK\r\nDate: ");
+    expect(" GMT\r\nContent-Length: 21\r\n\r\n<POST /a|b=1|t|hello>");
 }
 
 TEST(reads_a_large_body_and_keeps_its_headers) {
@@ -168,6 +169,30 @@ TEST(answers_a_long_pipeline_from_a_client_that_closed_its_half) {
     expect("<GET /5000|");
     expect(NULL);
     kvr_buf_free(&requests);
+}
+
+TEST(keeps_a_relayed_date_and_every_connection_header_hides_its_names) {
+    start((kvr_http_server_options){0});
+    hold("GET /hold HTTP/1.1\r\nConnection: x-a\r\nX-A: 1\r\nX-B: 2\r\nX-C: 3\r\ndate: "
+         "then\r\nconnection: x-b\r\n\r\n");
+    kvr_buf lines = {0};
+    kvr_http_forward_headers(&lines, w.held_request->headers, (const char *const[]){NULL});
+    kvr_http_respond(w.held, &(kvr_http_reply){.status = 204, .headers = kvr_buf_text(&lines)});
+    expect("HTTP/1.1 204 No Content\r\nX-C: 3\r\ndate: then\r\n\r\n");
+    kvr_buf_free(&lines);
+}
+
+TEST(a_retained_request_outlives_its_call_and_its_pipeline_goes_on) {
+    start((kvr_http_server_options){0});
+    hold("PUT /hold HTTP/1.1\r\nContent-Length: 4\r\n\r\nkeptGET /2 HTTP/1.1\r\n\r\nGET /");
+    say("3 HTTP/1.1\r\nConnection: close\r\n\r\n");
+    kvr_http_retain_request(w.held);
+    kvr_http_respond(w.held, &(kvr_http_reply){.status = 204});
+    expect("<GET /2|");
+    expect("<GET /3|");
+    expect(NULL);
+    assert_true(kvr_text_is(w.held_request->body, "kept"));
+    kvr_http_release_request(w.held_request);
 }
 
 TEST(sends_no_body_for_head) {
@@ -249,10 +274,129 @@ TEST(refuses_requests_that_together_take_too_much_memory) {
     kvr_buf_printf(&request, "PUT / HTTP/1.1\r\nContent-Length: 9000000\r\n\r\n%2000000s", "");
     say(kvr_buf_string(&request));
     expect("HTTP/1.1 503 ");
+    expect("Retry-After: 1\r\n");
     reconnect();
     say("GET /after HTTP/1.1\r\n\r\n");
     expect("<GET /after");
     kvr_buf_free(&request);
+}
+
+TEST(refuses_a_request_that_passes_the_limit_on_memory_in_one_read) {
+    start((kvr_http_server_options){.max_buffered_bytes = 16 << 10});
+    kvr_buf request = {0};
+    kvr_buf_printf(&request, "PUT / HTTP/1.1\r\nContent-Length: 20000\r\n\r\n%20000s", "");
+    say(kvr_buf_string(&request));
+    expect("HTTP/1.1 503 ");
+    kvr_buf_free(&request);
+}
+
+TEST(a_spare_buffer_lets_no_request_past_the_limit_on_memory_and_keeps_none_out) {
+    start((kvr_http_server_options){.max_buffered_bytes = 3 << 20});
+    kvr_buf request = {0};
+    kvr_buf_printf(&request, "PUT /hold HTTP/1.1\r\nContent-Length: 1900000\r\n\r\n%1900000s", "");
+    hold(kvr_buf_string(&request));
+    int holder = w.fd;
+    w.fd = another_client();
+    for (uint64_t count = 1; count <= 4; count++) { /* each leaves its buffer as a spare */
+        say(kvr_buf_string(&request));
+        RUN_UNTIL(w.base, refused(KVR_HTTP_OUT_OF_MEMORY) == count ||
+                              kvr_http_server_get_stats(w.server)->requests > 1);
+        assert_int_equal(refused(KVR_HTTP_OUT_OF_MEMORY), count);
+        reconnect();
+    }
+    say("GET /small HTTP/1.1\r\n\r\n");
+    expect("<GET /small");
+    close(holder);
+    kvr_buf_free(&request);
+}
+
+TEST(counts_unsent_replies_against_the_limit_on_memory) {
+    static char reply[32 << 20];
+    start((kvr_http_server_options){.max_buffered_bytes = 1 << 20});
+    hold("GET /hold HTTP/1.1\r\n\r\n");
+    kvr_http_respond(w.held, &(kvr_http_reply){.status = 200, .body = {reply, sizeof reply}});
+    int second = another_client();
+    loopback_send(w.base, second, "GET / HTTP/1.1\r\n\r\n");
+    loopback_expect(w.base, second, &w.got, "HTTP/1.1 503 ");
+    close(second);
+    reconnect();
+    RUN_UNTIL(w.base, kvr_http_server_get_stats(w.server)->connections == 1);
+    say("GET /after HTTP/1.1\r\n\r\n");
+    expect("<GET /after");
+}
+
+static void screen(void *context, kvr_http_call *call, const kvr_http_request *request) {
+    if (kvr_text_is(request->query, "later")) {
+        handle(context, call, request);
+    } else if (kvr_http_header(request->headers, "x-tag").size > 0) {
+        kvr_http_accept_body(call);
+    } else {
+        kvr_http_respond(call, &(kvr_http_reply){.status = 401});
+    }
+}
+
+TEST(a_head_can_be_refused_before_its_body_is_invited) {
+    start((kvr_http_server_options){.on_head = screen});
+    say("POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 19\r\n\r\n");
+    expect("HTTP/1.1 401 ");
+    say("GET /x HTTP/1.1\r\n\r\n");
+    expect(NULL);
+    assert_true(kvr_text_starts(kvr_buf_text(&w.got), "HTTP/1.1 401 "));
+    assert_string_equal(strstr(w.got.data, "Connection"), "Connection: close\r\n\r\n");
+    reconnect();
+    say("POST / HTTP/1.1\r\nX-Tag: t\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n");
+    expect("HTTP/1.1 100 Continue");
+    say("bodyGET /next HTTP/1.1\r\n\r\n");
+    expect("|t|body>HTTP/1.1 200");
+}
+
+TEST(a_head_can_be_accepted_later) {
+    start((kvr_http_server_options){.on_head = screen});
+    hold("POST /hold?later HTTP/1.1\r\nContent-Length: 4\r\n\r\nbo");
+    say("dy");
+    kvr_http_call *call = w.held;
+    w.held = NULL;
+    kvr_http_accept_body(call);
+    RUN_UNTIL(w.base, w.held);
+    echo(w.held, w.held_request);
+    expect("|body>");
+}
+
+TEST(a_pause_of_the_process_is_not_the_clients_delay) {
+    start((kvr_http_server_options){.slow_s = 1});
+    begin_stream(); /* shows that the connection has been accepted */
+    kvr_http_end(w.held, kvr_text_of(""));
+    say("GET /late HT");
+    usleep(1200000);
+    loop_turn(w.base);
+    say("TP/1.1\r\n\r\n");
+    expect("<GET /late");
+}
+
+static void name_thread(void *context, kvr_http_call *call, const kvr_http_request *request) {
+    (void)request;
+    kvr_http_respond(call, &(kvr_http_reply){.status = 200, .body = kvr_text_of(context)});
+}
+
+TEST(threads_share_the_connections_and_their_limit) {
+    kvr_http_thread threads[] = {{kvr_mailbox_new_thread("a"), "<a>"},
+                                 {kvr_mailbox_new_thread("b"), "<b>"}};
+    start((kvr_http_server_options){
+        .handler = name_thread, .threads = threads, .thread_count = 2, .max_connections = 2});
+    int others[] = {another_client(), another_client()};
+    say("GET / HTTP/1.1\r\n\r\n");
+    loopback_send(w.base, others[0], "GET / HTTP/1.1\r\n\r\n");
+    expect("<b>");
+    loopback_expect(w.base, others[0], &w.got, "<a>");
+    loopback_expect(w.base, others[1], &w.got, "too many connections");
+    close(others[1]);
+    kvr_http_server_drain(w.server, on_drained, NULL);
+    RUN_UNTIL(w.base, w.drained);
+    close(others[0]);
+    kvr_http_server_free(w.server);
+    w.server = NULL;
+    kvr_mailbox_free(threads[0].mailbox);
+    kvr_mailbox_free(threads[1].mailbox);
 }
 
 TEST(streams_chunks_and_then_takes_another_request) {
@@ -343,6 +487,19 @@ TEST(waits_without_spinning_while_descriptors_are_out) {
     expect("<GET /late");
 }
 
+TEST(the_control_port_has_descriptors_that_traffic_cannot_take) {
+    start((kvr_http_server_options){.descriptors = KVR_FOR_CONTROL});
+    struct rlimit before;
+    getrlimit(RLIMIT_NOFILE, &before);
+    rlim_t limit = (rlim_t)w.fd + 12;
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, before.rlim_max});
+    bool traffic_may = kvr_descriptor_is_allowed(w.fd + 1, KVR_FOR_TRAFFIC);
+    say("GET /health HTTP/1.1\r\n\r\n");
+    expect("<GET /health");
+    setrlimit(RLIMIT_NOFILE, &before);
+    assert_false(traffic_may);
+}
+
 TEST(draining_closes_idle_connections_and_lets_a_stream_finish) {
     start((kvr_http_server_options){0});
     begin_stream();
@@ -366,11 +523,21 @@ int main(void) {
         CASE(reads_a_large_body_and_keeps_its_headers),
         CASE(answers_pipelined_requests_in_order_around_a_deferred_one),
         CASE(answers_a_long_pipeline_from_a_client_that_closed_its_half),
+        CASE(keeps_a_relayed_date_and_every_connection_header_hides_its_names),
+        CASE(a_retained_request_outlives_its_call_and_its_pipeline_goes_on),
         CASE(sends_no_body_for_head),
         CASE(invites_a_body_unless_it_is_too_large),
         CASE(refuses_every_doubtful_framing),
         CASE(refuses_a_head_that_is_too_long_or_has_too_many_lines),
         CASE(refuses_requests_that_together_take_too_much_memory),
+        CASE(refuses_a_request_that_passes_the_limit_on_memory_in_one_read),
+        CASE(a_spare_buffer_lets_no_request_past_the_limit_on_memory_and_keeps_none_out),
+        CASE(counts_unsent_replies_against_the_limit_on_memory),
+        CASE(a_head_can_be_refused_before_its_body_is_invited),
+        CASE(a_head_can_be_accepted_later),
+        CASE(a_pause_of_the_process_is_not_the_clients_delay),
+        CASE(threads_share_the_connections_and_their_limit),
+        CASE(the_control_port_has_descriptors_that_traffic_cannot_take),
         CASE(streams_chunks_and_then_takes_another_request),
         CASE(an_aborted_stream_never_looks_complete),
         CASE(tells_a_writer_to_wait_for_a_slow_reader),

@@ -22,7 +22,7 @@ TEST(reads_urls) {
 
 TEST(says_what_is_wrong_with_a_url) {
     static const char *const cases[][2] = {
-        {"https://a", "TLS tunnel"},       {"a:8000", "not a URL"},
+        {"ftp://a", "not a URL"},          {"a:8000", "not a URL"},
         {"http://", "the host"},           {"http://a b", "the host"},
         {"http://::1:80", "brackets"},     {"http://a:", "the port"},
         {"http://a:65536", "the port"},    {"http://a:0", "the port"},

@@ -1,6 +1,5 @@
 /* Loading and using a policy survives each failed allocation, in C and in Lua. */
 #include "core/base/text.h"
-#include "core/policy/watchdog.h"
 #include "support/failing_alloc.h"
 #include "support/policies.h"
 #include "support/unit.h"
@@ -8,7 +7,7 @@
 static void refuse_an_event(kvr_policy *policy) {
     kvr_candidate worker = busy_candidate(0);
     kvr_event event = {.type = KVR_EVENT_STORED, .locality = kvr_text_of("REMOTE")};
-    kvr_judgement judgement = {.ask = true};
+    kvr_gate_result judgement = {.ask = true};
     kvr_policy_judge(policy, &worker, &event, &judgement, 1);
     assert_non_null(judgement.reason);
 }

@@ -3,7 +3,7 @@
 #include "core/base/array.h"
 #include "core/base/text.h"
 #include "core/policy/state.h"
-#include "core/policy/watchdog.h"
+#include "core/policy/vm_arena.h"
 #include "support/policies.h"
 #include "support/unit.h"
 
@@ -19,9 +19,9 @@ static void judge(kvr_policy *policy, const kvr_candidate *worker, uint32_t coun
         {.type = KVR_EVENT_STORED},
         {.type = KVR_EVENT_REMOVED},
     };
-    kvr_judgement judgements[KVR_COUNT(events)];
+    kvr_gate_result judgements[KVR_COUNT(events)];
     for (size_t i = 0; i < KVR_COUNT(events); i++) {
-        judgements[i] = (kvr_judgement){.ask = true};
+        judgements[i] = (kvr_gate_result){.ask = true};
     }
     kvr_policy_judge(policy, worker, events, judgements, count % KVR_COUNT(events) + 1);
 }
@@ -36,10 +36,16 @@ static void serve(kvr_policy *policy, uint32_t worker_count) {
         }
         judge(policy, workers, round);
         kvr_policy_key(policy, request.model, (kvr_text){0}, kvr_text_of(round % 2 ? "s" : NULL));
-        kvr_question question = {&request, 10000 + round % 50 * 100, 2048};
-        kvr_choice choice = kvr_policy_choose(policy, &question, workers, worker_count);
-        kvr_ending ending = {{true, 0, 50}, question.prompt_tokens, 0, 0.1, 1, {0}};
-        kvr_policy_finish(policy, &workers[choice.index], &ending);
+        kvr_request_view view = {
+            .request = request, .prompt_tokens = 10000 + round % 50 * 100, .common_tokens = 2048};
+        kvr_choice choice = kvr_policy_choose(policy, &view, workers, worker_count, true);
+        kvr_outcome_view outcome = {.view = &view,
+                                    .outcome.output_tokens = 50,
+                                    .prompt_tokens = view.prompt_tokens,
+                                    .ttft_s = 0.1,
+                                    .latency_s = 1};
+        kvr_policy_start(policy, &workers[choice.index], &view);
+        kvr_policy_finish(policy, &workers[choice.index], &outcome);
     }
 }
 
@@ -65,8 +71,8 @@ static uint64_t bytes_made(kvr_policy *policy, uint32_t worker_count, int stretc
 /* `score_file` is NULL for the default. */
 static void expect_no_garbage(const char *score_file) {
     static const uint32_t fleets[] = {1, 2, 3, 4, 5, 8, 16, 64, MOST_WORKERS};
-    if (!policies_can_compile()) {
-        skip();
+    if (!kvr_vm_arena_is_supported()) {
+        SKIP_WITHOUT("a LuaJIT with GC64");
     }
     assert_true(kvr_watchdog_arm());
     for (size_t i = 0; i < KVR_COUNT(fleets); i++) {

@@ -1,13 +1,17 @@
 /* Each kind of runaway costs one fallback decision, under the watchdog and without it. */
 #include <dlfcn.h>
+#include <lauxlib.h>
 #include <lua.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "core/base/array.h"
+#include "core/base/clock.h"
 #include "core/base/text.h"
-#include "core/policy/watchdog.h"
+#include "core/policy/vm_arena.h"
+#include "core/policy/watched.h"
 #include "support/policies.h"
 #include "support/unit.h"
 
@@ -210,6 +214,74 @@ TEST(compiled_code_is_dropped_on_a_thread_with_no_watchdog) {
     kvr_policy_free(policy);
 }
 
+static void spin(double seconds) {
+    for (double end_s = kvr_cpu_s() + seconds; kvr_cpu_s() < end_s;) {
+    }
+}
+
+/* A host that stops a virtual machine, say to page in its memory, runs the thread's CPU clock on,
+ * and no tick comes until it is over. */
+static int stall_twice(lua_State *lua) {
+    (void)lua;
+    sigset_t ticks;
+    sigemptyset(&ticks);
+    sigaddset(&ticks, SIGVTALRM);
+    for (int i = 0; i < 2; i++) {
+        pthread_sigmask(SIG_BLOCK, &ticks, NULL);
+        spin(0.1);
+        pthread_sigmask(SIG_UNBLOCK, &ticks, NULL);
+    }
+    return 0;
+}
+
+static void do_nothing(lua_State *lua, lua_Debug *place) {
+    (void)lua, (void)place;
+}
+
+static bool is_interrupted(lua_CFunction function) {
+    lua_State *lua = luaL_newstate();
+    lua_pushnil(lua); /* no message handler */
+    lua_pushcfunction(lua, function);
+    assert_int_equal(kvr_watched_pcall(lua, 0, 0.05, do_nothing), 0);
+    bool interrupted = lua_gethook(lua);
+    lua_close(lua);
+    return interrupted;
+}
+
+TEST(a_stall_of_the_machine_is_no_runaway) {
+    assert_false(is_interrupted(stall_twice));
+}
+
+static void tell_of_trace(lua_State *lua, const char *event) {
+    lua_settop(lua, 0);
+    lua_pushstring(lua, event);
+    kvr_watched_on_trace(lua);
+}
+
+static int compile_slowly(lua_State *lua) {
+    for (int i = 0; i < 10; i++) {
+        tell_of_trace(lua, "start");
+        spin(0.02);
+        tell_of_trace(lua, i % 2 ? "abort" : "stop");
+    }
+    return 0;
+}
+
+static int run_away_between_traces(lua_State *lua) {
+    for (int i = 0; i < 500 && !lua_gethook(lua); i++) {
+        spin(0.002);
+        tell_of_trace(lua, "flush");
+        tell_of_trace(lua, "start");
+        tell_of_trace(lua, "stop");
+    }
+    return 0;
+}
+
+TEST(compiling_is_no_runaway_and_hides_none) {
+    assert_false(is_interrupted(compile_slowly));
+    assert_true(is_interrupted(run_away_between_traces));
+}
+
 static uint64_t resident_bytes(void) {
     char line[128] = "";
     FILE *file = fopen("/proc/self/statm", "r");
@@ -243,7 +315,7 @@ TEST(vms_can_be_abandoned_again_and_again) {
         kvr_policy_free(policy);
         before = round == 10 ? resident_bytes() : before;
     }
-    assert_in_range(abandoned, policies_can_compile() ? 70 : 30, 120);
+    assert_in_range(abandoned, kvr_vm_arena_is_supported() ? 70 : 30, 120);
     assert_in_range(resident_bytes(), 0, before + (24 << 20));
 }
 
@@ -258,6 +330,8 @@ int main(void) {
         ARMED(three_runaways_set_that_hook_aside_and_no_other),
         ARMED(a_slow_leak_costs_one_decision_and_frees_its_memory),
         ARMED(garbage_is_no_leak),
+        ARMED(a_stall_of_the_machine_is_no_runaway),
+        ARMED(compiling_is_no_runaway_and_hides_none),
         ARMED(plain_errors_never_set_a_hook_aside),
         ARMED(a_runaway_at_load_is_refused_with_its_line),
         ARMED(compiled_code_is_dropped_on_a_thread_with_no_watchdog),

@@ -81,10 +81,29 @@ TEST(store_urls_are_read) {
     }
 }
 
+TEST(a_store_urls_query_is_no_part_of_its_channel) {
+    static const struct {
+        const char *text, *channel;
+        bool tls;
+    } CASES[] = {
+        {"redis://store/0?ssl=true", "kvroute", true},
+        {"redis://:a?b@store?timeout=3&tls", "kvroute", true},
+        {"redis://store:7/blue?ssl=False&db=0", "blue", false},
+        {"rediss://store/blue?", "blue", true},
+    };
+    for (size_t i = 0; i < KVR_COUNT(CASES); i++) {
+        kvr_store_url url;
+        assert_int_equal(kvr_store_url_parse(CASES[i].text, &url, NULL), KVR_OK);
+        assert_string_equal(url.address.host, "store");
+        assert_string_equal(url.channel, CASES[i].channel);
+        assert_int_equal(url.tls, CASES[i].tls);
+    }
+}
+
 TEST(a_bad_store_url_is_never_quoted) {
     static const char *const BAD[] = {
-        "secret",           "rediss://:secret@store",   "redis://:secret@",
-        "redis://:secret",  "redis://:secret@store:0",  "redis://:secret@store:65536",
+        "secret",           "redis://store?ca_file=secret", "redis://:secret@",
+        "redis://:secret",  "redis://:secret@store:0",      "redis://:secret@store:65536",
         "redis://a secret", "redis://:secret%00@store",
     };
     for (size_t i = 0; i < KVR_COUNT(BAD); i++) {
@@ -101,6 +120,7 @@ int main(void) {
         cmocka_unit_test(a_bad_report_is_refused),
         cmocka_unit_test(a_report_has_at_most_a_fleets_ranks),
         cmocka_unit_test(store_urls_are_read),
+        cmocka_unit_test(a_store_urls_query_is_no_part_of_its_channel),
         cmocka_unit_test(a_bad_store_url_is_never_quoted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -5,13 +5,14 @@
 enum { CHECKSUM_BYTES = 8 };
 
 static kvr_saved_rank sample_rank(void) {
-    kvr_saved_rank rank = {.subject = {UINT64_MAX, 3, kvr_text_of("m"), kvr_text_of("tcp://a:1"),
-                                       kvr_text_of("kv"),
-                                       .options = {.lookahead = true, .offload_chunk_tokens = 64}},
-                           .followed = true,
-                           .saved_unix_ms = 1234567890123,
-                           .position = {.next_seq = KVR_POSITION_DIGESTS + 1, .digest_count = 3},
-                           .cache = kvr_text_of("the cache")};
+    kvr_saved_rank rank = {
+        .fingerprint = {UINT64_MAX, 3, kvr_text_of("m"), kvr_text_of("tcp://a:1"),
+                        kvr_text_of("kv"),
+                        .options = {.lookahead = true, .offload_chunk_tokens = 64}},
+        .followed = true,
+        .saved_unix_ms = 1234567890123,
+        .position = {.next_seq = KVR_POSITION_DIGESTS + 1, .digest_count = 3},
+        .cache = kvr_text_of("the cache")};
     rank.position.digests[0] = 30;
     rank.position.digests[KVR_POSITION_DIGESTS - 1] = 20;
     rank.position.digests[KVR_POSITION_DIGESTS - 2] = 10;
@@ -55,7 +56,7 @@ TEST(it_reads_what_it_wrote) {
     assert_true(kvr_text_is(snapshot.registrations.items[0].json, "{}"));
     assert_int_equal(snapshot.ranks.count, 1);
     const kvr_saved_rank *read = &snapshot.ranks.items[0];
-    assert_true(kvr_subject_equal(&read->subject, &rank.subject));
+    assert_true(kvr_rank_fingerprint_equal(&read->fingerprint, &rank.fingerprint));
     assert_true(read->followed);
     assert_int_equal(read->saved_unix_ms, rank.saved_unix_ms);
     assert_int_equal(read->position.next_seq, rank.position.next_seq);
@@ -132,12 +133,12 @@ TEST(a_version_1_file_still_gives_its_hits) {
     kvr_snapshot snapshot;
     kvr_worker *worker;
     kvr_router *router = kvr_router_new(NULL);
-    const char *path = KVR_SOURCE_DIR "/tests/data/version-1.snapshot";
+    const char *path = KVR_SOURCE_DIR "/tests/release/0.1.0/version-1.snapshot";
     assert_int_equal(kvr_buf_read_file(&bytes, path, KVR_MAX_SNAPSHOT_BYTES, NULL), KVR_OK);
     assert_int_equal(kvr_snapshot_read(&snapshot, kvr_buf_text(&bytes), NULL), KVR_OK);
     const kvr_saved_rank *rank = &snapshot.ranks.items[0];
     assert_int_equal(rank->position.digests[1], 22);
-    kvr_worker_config config = {.instance_id = 7, .model = rank->subject.model};
+    kvr_worker_config config = {.instance_id = 7, .model = rank->fingerprint.model};
     assert_int_equal(kvr_router_add_worker(router, &config, &worker, NULL), KVR_OK);
     assert_int_equal(kvr_worker_restore(worker, rank->cache.data, rank->cache.size, 0, NULL),
                      KVR_OK);

@@ -1,6 +1,5 @@
 /* Saving and restoring in steps, at a size that takes many, while other things happen. */
 #include "core/base/text.h"
-#include "core/router/transfer.h"
 #include "support/scene.h"
 #include "support/unit.h"
 
@@ -79,10 +78,10 @@ TEST(two_saves_each_give_the_instant_at_which_they_began) {
     kvr_saving *slow = kvr_saving_new(live.worker);
     kvr_buf saved[2] = {0};
     uint32_t steps = 0;
-    while (kvr_saving_step(fast, &saved[0])) {
+    while (save_step(fast, &saved[0])) {
         churn(live, steps++ % CHAINS);
     }
-    while (kvr_saving_step(slow, &saved[1])) {
+    while (save_step(slow, &saved[1])) {
     }
     assert_true(steps > 16);
     kvr_saving_free(fast);
@@ -96,14 +95,14 @@ TEST(two_saves_each_give_the_instant_at_which_they_began) {
 
 TEST(no_step_writes_the_whole_tree) {
     side live = open_side();
-    for (uint32_t seed = 0; seed < 4 * CHAINS; seed++) { /* half a megabyte of runs */
+    for (uint32_t seed = 0; seed < 4 * CHAINS; seed++) { /* half a megabyte of nodes */
         chain blocks = make_chain(seed);
         send_to_rank(live, 0, stored(&blocks, 0, SCENE_BLOCKS));
     }
     kvr_saving *saving = kvr_saving_new(live.worker);
     kvr_buf piece = {0};
     for (bool more = true; more; piece.size = 0) {
-        more = kvr_saving_step(saving, &piece);
+        more = save_step(saving, &piece);
         assert_in_range(piece.size, 0, 100 << 10);
     }
     kvr_saving_free(saving);
@@ -116,12 +115,12 @@ TEST(a_save_outlives_a_restart_and_its_worker) {
     side copy = open_side();
     kvr_saving *saving = kvr_saving_new(live.worker);
     kvr_buf saved = {0};
-    assert_true(kvr_saving_step(saving, &saved));
+    assert_true(save_step(saving, &saved));
     kvr_worker_restart(live.worker);
     churn(live, 0);
-    kvr_saving_step(saving, &saved);
+    save_step(saving, &saved);
     kvr_router_remove_worker(live.router, live.worker);
-    while (kvr_saving_step(saving, &saved)) {
+    while (save_step(saving, &saved)) {
     }
     assert_int_equal(kvr_worker_restore(copy.worker, saved.data, saved.size, 0, NULL), KVR_OK);
     assert_int_equal(hit(copy, CHAINS), 0);

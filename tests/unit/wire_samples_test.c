@@ -111,7 +111,7 @@ static void expect_sample(kvr_decoder *decoder, json_t *sample) {
 TEST(decodes_every_field_of_every_releases_samples) {
     FILE *samples = fopen(KVR_SOURCE_DIR "/../shared/recordings/wire-samples.jsonl", "r");
     if (!samples) {
-        skip();
+        SKIP_WITHOUT("../shared");
         return;
     }
     kvr_decoder *decoder = kvr_decoder_new();

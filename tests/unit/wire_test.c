@@ -241,7 +241,7 @@ TEST(gives_back_what_a_giant_message_took) {
     size_t during = heap_bytes();
     assert_int_equal(kvr_decoder_decode(decoder, "\x92\x01\x90", 3, &batch, NULL), KVR_OK);
     if (during < 32 << 20) {
-        skip(); /* a sanitizer has a heap of its own */
+        SKIP_WITHOUT("libc's heap, which a sanitizer replaces");
     }
     assert_true(heap_bytes() + (30 << 20) < during);
 }

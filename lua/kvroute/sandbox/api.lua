@@ -2,9 +2,9 @@
 
 local ffi = require("ffi")
 local frame = require("kvroute.sandbox.frame")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
 
-local describe, raise = mistakes.describe, mistakes.raise
+local describe, raise = errors.describe, errors.raise
 local concat, format, random = table.concat, string.format, math.random
 local select, tostring, type = select, tostring, type
 
@@ -74,15 +74,18 @@ local function hash(value, seed)
 end
 
 ---@param workers kvroute.Worker[]
+---@param wanted any a filter; anything else is ignored, so that `pick = kvroute.best` works
+---@param argument any
 ---@return kvroute.Worker?
-local function best(workers)
+local function best(workers, wanted, argument)
   if type(workers) ~= "table" then
     raise("kvroute.best takes a list of workers, not %s", describe(workers))
   end
   local chosen, highest, ties = nil, -1 / 0, 0
+  local filters = type(wanted) == "function"
   for i = 1, #workers do
     local score = workers[i].score
-    if score >= highest then
+    if score >= highest and (not filters or wanted(workers[i], argument)) then
       ties = score > highest and 1 or ties + 1
       highest = score
       if ties == 1 or random() * ties < 1 then
@@ -91,6 +94,31 @@ local function best(workers)
     end
   end
   return chosen
+end
+
+---@param name string
+---@param value any
+local function check_quantity(name, value)
+  if type(value) ~= "number" or not (value >= 0 and value < 1 / 0) then
+    raise("kvroute.take(key, amount, per_s, burst) needs a finite %s from 0 up, not %s", name,
+      describe(value))
+  end
+end
+
+---@param key any
+---@param amount any
+---@param per_s any
+---@param burst any
+---@return boolean ok, number wait_s
+local function take(key, amount, per_s, burst)
+  if type(key) ~= "string" then
+    raise("kvroute.take takes a string as its key, not %s", describe(key))
+  end
+  check_quantity("amount", amount)
+  check_quantity("per_s", per_s)
+  check_quantity("burst", burst)
+  local wait_s = frame.take(frame, key, #key, amount, per_s, burst)
+  return wait_s == 0, wait_s
 end
 
 local function now()
@@ -103,10 +131,10 @@ local api = { print = print_values }
 ---@return table
 function api.new()
   counters = {}
-  local functions = { log = log, count = count, hash = hash, best = best, now = now }
+  local functions = { log = log, count = count, hash = hash, best = best, now = now, take = take }
   return setmetatable(functions, {
     __index = function(_, name)
-      raise("kvroute has no '%s'; %s", tostring(name), mistakes.advice(name, functions))
+      raise("kvroute has no '%s'; %s", tostring(name), errors.advice(name, functions))
     end,
   })
 end

@@ -5,15 +5,16 @@
 -- which compile by themselves even if the hook that they surround does not.
 
 local frame = require("kvroute.sandbox.frame")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
+local requests = require("kvroute.sandbox.requests")
 local views = require("kvroute.sandbox.views")
 local workers = require("kvroute.sandbox.workers")
 
-local describe, raise = mistakes.describe, mistakes.raise
-local event, request, worker_at = views.event, views.request, workers.at
+local describe, raise = errors.describe, errors.raise
+local event, request, worker_at = views.event, requests.request, workers.at
 local type = type
 
-local EXCLUDED, INFINITY = 0 / 0, math.huge
+local EXCLUDED, UNKNOWN, INFINITY = 0 / 0, 0 / 0, math.huge
 local RULES = { prefix = 0, window = 1, state = 2, ignore = 3 } -- kvr_group_rule
 
 --- Traces belong to bytecode, so each driver gets a copy of this loop to compile its own step into.
@@ -42,13 +43,20 @@ end
 ---@type table<string, fun(hook: function): function>
 local drivers = {}
 
+---@param first any
+---@param second any
+---@return string
+local function describe_pair(first, second)
+  return describe(first) .. (second == nil and "" or ", " .. describe(second))
+end
+
 ---@param admitted any
 ---@param reason any
 local function refuse_event(admitted, reason)
   if admitted == false and reason == nil then
     reason = "refused_by_gate"
   elseif admitted or type(reason) ~= "string" or reason == "" then
-    local got = describe(admitted) .. (reason == nil and "" or ", " .. describe(reason))
+    local got = describe_pair(admitted, reason)
     raise('gate must return true, or false, "a_reason"; it returned %s', got)
   end
   frame.refuse(frame, reason)
@@ -79,9 +87,9 @@ end
 local function set_rule(at, rule)
   if not RULES[rule] then
     local got = type(rule) == "string" and "'" .. rule .. "'" or describe(rule)
-    raise("group returned %s, which is no rule; %s", got, mistakes.advice(rule, RULES))
+    raise("group returned %s, which is no rule; %s", got, errors.advice(rule, RULES))
   end
-  frame.cases[at].judgement.rule = RULES[rule]
+  frame.items[at].result.rule = RULES[rule]
 end
 
 function drivers.group(group)
@@ -183,6 +191,38 @@ local function set_pick(worker)
   frame.picked = slot
 end
 
+local REFUSAL_OPTIONS = { status = true, retry_after_s = true }
+
+--- Checks a refusal's options, and leaves them in the frame.
+---@param reason string
+---@param options any
+---@return string reason
+local function refusal(reason, options)
+  frame.http_status, frame.retry_after_s = 0, UNKNOWN
+  if options == nil then
+    return reason
+  elseif type(options) ~= "table" then
+    raise("a refusal's third value must be like { status = 429, retry_after_s = 2 }, not %s",
+      describe(options))
+  end
+  for name in pairs(options) do
+    if not REFUSAL_OPTIONS[name] then
+      raise("a refusal has no option '%s'; %s", tostring(name),
+        errors.advice(name, REFUSAL_OPTIONS))
+    end
+  end
+  local status, wait_s = options.status, options.retry_after_s
+  if status ~= nil and not (type(status) == "number" and status % 1 == 0 and status >= 400
+    and status <= 599) then
+    raise("a refusal's status must be a whole number from 400 to 599, not %s", describe(status))
+  elseif wait_s ~= nil and not (type(wait_s) == "number" and wait_s >= 0) then
+    raise("a refusal's retry_after_s must be a number from 0 up, not %s", describe(wait_s))
+  end
+  frame.http_status = status or 0
+  frame.retry_after_s = wait_s and wait_s < INFINITY and wait_s or UNKNOWN
+  return reason
+end
+
 local LIST = {
   __index = function(_, index)
     if index == 0 then
@@ -195,9 +235,9 @@ function drivers.pick(pick)
   local list = setmetatable({}, LIST)
   return function()
     list_eligible(list)
-    local worker, reason = pick(list, request)
+    local worker, reason, options = pick(list, request)
     if not worker and type(reason) == "string" then
-      return reason
+      return refusal(reason, options)
     elseif worker == nil and reason == nil then
       frame.picked = -1
     else
@@ -207,10 +247,79 @@ function drivers.pick(pick)
 end
 
 function drivers.finish(finish)
-  local outcome = views.outcome
+  local outcome = requests.outcome
   return function()
     finish(worker_at(0), outcome)
   end
+end
+
+function drivers.start(start)
+  return function()
+    start(worker_at(0), request)
+  end
+end
+
+function drivers.split(split)
+  return function()
+    local remote = split(worker_at(0), request)
+    if type(remote) ~= "boolean" then
+      raise("split must return true or false; it returned %s", describe(remote))
+    end
+    frame.answer = remote
+  end
+end
+
+function drivers.accept(accept)
+  return function()
+    local first, reason, options = accept(request)
+    if not first and type(reason) == "string" then
+      return refusal(reason, options)
+    elseif first ~= nil or reason ~= nil then
+      raise('accept must return nothing, or nil, "a reason"; it returned %s',
+        describe_pair(first, reason))
+    end
+  end
+end
+
+function drivers.done(done)
+  local outcome = requests.outcome
+  return function()
+    done(request, outcome)
+  end
+end
+
+function drivers.hold(hold)
+  return function()
+    local waits, reason, options = hold(worker_at(frame.at), request)
+    if waits == nil and type(reason) == "string" then
+      return refusal(reason, options)
+    elseif reason ~= nil or (waits and waits ~= true) then
+      raise('hold must return true, false, or nil, "a reason"; it returned %s',
+        describe_pair(waits, reason))
+    end
+    frame.answer = waits == true
+  end
+end
+
+---@param at integer
+local function show_held(at)
+  frame.view = frame.held[at]
+end
+
+---@param at integer
+---@param value any
+local function set_order(at, value)
+  if type(value) ~= "number" or value ~= value then
+    raise("order must return a number; it returned %s", describe(value))
+  end
+  frame.orders[at] = value
+end
+
+function drivers.order(order)
+  return for_each(function(at)
+    show_held(at)
+    set_order(at, (order(request)))
+  end)
 end
 
 return drivers

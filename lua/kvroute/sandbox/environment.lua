@@ -2,11 +2,11 @@
 
 local api = require("kvroute.sandbox.api")
 local compile = require("kvroute.sandbox.compile")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
 local natives = require("kvroute.sandbox.natives")
 local views = require("kvroute.sandbox.views")
 
-local next, raise, type = next, mistakes.raise, type
+local next, raise, type = next, errors.raise, type
 
 ---@param words string
 ---@return table<string, boolean>
@@ -52,7 +52,7 @@ end
 ---@return function, table, nil
 local function any_pairs(value)
   if type(value) ~= "table" then
-    value = views.copy(value) or raise("pairs takes a table, not %s", mistakes.describe(value))
+    value = views.copy(value) or raise("pairs takes a table, not %s", errors.describe(value))
   end
   return next, value, nil
 end
@@ -63,7 +63,7 @@ local function guard(globals)
   setmetatable(globals, {
     __index = function(_, name)
       if not WITHHELD[name] then
-        local advice = mistakes.advice(name, globals, "is it misspelt, or a local declared later?")
+        local advice = errors.advice(name, globals, "is it misspelt, or a local declared later?")
         raise("'%s' is not defined; %s", tostring(name), advice)
       end
     end,

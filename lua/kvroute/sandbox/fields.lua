@@ -4,9 +4,9 @@
 -- function by itself, and in the end gives up on it and on every hook that calls it.
 
 local ffi = require("ffi")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
 
-local ffi_string, raise = ffi.string, mistakes.raise
+local ffi_string, raise = ffi.string, errors.raise
 local tonumber, tostring = tonumber, tostring
 
 local fields = {}
@@ -44,7 +44,7 @@ function fields.number(record, name)
   return record[name]
 end
 
---- C's NaN is Lua's nil, so that an unknown figure cannot slip through arithmetic.
+--- C's NaN is Lua's nil, so that an unknown figure cannot pass unnoticed through arithmetic.
 ---@type kvroute.sandbox.Getter
 function fields.optional(record, name)
   local value = record[name]
@@ -66,7 +66,7 @@ function fields.raise_unknown(kind, name)
   local other = kind == "worker" and "request" or "worker"
   local advice = fields.of[other][name]
       and ("the %s has; check the hook's arguments, and that it has no `self`"):format(other)
-    or mistakes.advice(name, fields.of[kind])
+    or errors.advice(name, fields.of[kind])
   raise("%s has no field '%s'; %s", kind, tostring(name), advice)
 end
 
@@ -76,6 +76,42 @@ function fields.refuse_writes(kind)
   return function(_, name)
     raise("cannot set %s.%s: it is read-only; keep state in a local table", kind, tostring(name))
   end
+end
+
+---@param kind string
+function fields.raise_stale(kind)
+  raise("this %s was lent to an earlier call; keep its fields and not the %s itself", kind, kind)
+end
+
+---@param kind string
+---@param index fun(view: any, name: any): any
+---@param assign? fun(view: any, name: any, value: any) without it, the view is read-only
+---@return any
+function fields.new_view(kind, index, assign)
+  local view = newproxy(true)
+  local meta = getmetatable(view)
+  meta.__index, meta.__metatable = index, kind
+  meta.__newindex = assign or fields.refuse_writes(kind)
+  meta.__tostring = function()
+    return kind
+  end
+  return view
+end
+
+--- Finds a getter's answer. Each kind of view calls it with constants, which the compiler folds.
+---@param kind string
+---@param getters table<string, kvroute.sandbox.Getter>
+---@param record any a pointer
+---@param name any
+---@return any
+function fields.read(kind, getters, record, name)
+  local get = getters[name]
+  if not get then
+    fields.raise_unknown(kind, name)
+  elseif record == nil then
+    fields.raise_stale(kind)
+  end
+  return (get(record, name))
 end
 
 return fields

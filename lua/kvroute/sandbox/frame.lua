@@ -7,7 +7,8 @@ ffi.cdef(require("kvroute.declarations"))
 ffi.cdef(require("kvroute.sandbox.declarations"))
 
 local layout = 0
-for name in ("frame candidate event request question ending"):gmatch("%a+") do
+local STRUCTS = "frame candidate event request request_view outcome_view worker_facts"
+for name in STRUCTS:gmatch("%S+") do
   layout = layout + ffi.sizeof("kvr_" .. name)
 end
 assert(layout == natives.layout, "the FFI declarations are stale: run tools/ffi-declarations")

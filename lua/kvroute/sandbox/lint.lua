@@ -2,7 +2,7 @@
 -- and comparisons that can never hold.
 
 local fields = require("kvroute.sandbox.fields")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
 local natives = require("kvroute.sandbox.natives")
 local util = require("jit.util") --[[@as any]]
 
@@ -16,7 +16,7 @@ end
 
 local GET_GLOBAL, SET_GLOBAL = opcode_in("return x", 1), opcode_in("x = 1", 2)
 
---- `os.time()` is a mistake, unless the file also asks whether `os` is there.
+--- `os.time()` is an error, unless the file also asks whether `os` is there.
 ---@param source string
 ---@param name string
 ---@return boolean
@@ -29,11 +29,11 @@ local function is_only_used(source, name)
   return true
 end
 
---- Has the globals word the mistake, as they would if the line ran.
+--- Has the globals word the error, as they would if the line ran.
 ---@param globals table
 ---@param name string
 ---@param is_write boolean
----@return string? mistake
+---@return string? message
 local function try_global(globals, name, is_write)
   local ok, result = pcall(function()
     if is_write then
@@ -55,12 +55,12 @@ local function check_globals(file, source, code, globals)
     local opcode = bit.band(instruction, 0xff)
     if opcode == GET_GLOBAL or opcode == SET_GLOBAL then
       local name = util.funck(code, -bit.rshift(instruction, 16) - 1)
-      local mistake = try_global(globals, name, opcode == SET_GLOBAL)
-      if not mistake and globals[name] == nil and is_only_used(source, name) then
-        mistake = ("it uses the global '%s' (a nil value)"):format(name) -- C adds the advice
+      local message = try_global(globals, name, opcode == SET_GLOBAL)
+      if not message and globals[name] == nil and is_only_used(source, name) then
+        message = ("it uses the global '%s' (a nil value)"):format(name) -- C adds the advice
       end
-      if mistake then
-        mistakes.raise("%s:%d: %s", file, util.funcinfo(code, position).currentline, mistake)
+      if message then
+        errors.raise("%s:%d: %s", file, util.funcinfo(code, position).currentline, message)
       end
     end
   end
@@ -94,7 +94,7 @@ end
 local function meant_field(code, kind, name)
   local known = fields.of[kind]
   if known and not known[name] and not code:find("%f[%w_]" .. name .. "%s*=[^=]") then
-    return natives.suggest(name, mistakes.sorted_keys(known))
+    return natives.suggest(name, errors.sorted_keys(known))
   end
 end
 
@@ -105,15 +105,23 @@ local function check_fields(file, code)
     local meant = meant_field(code, kind, name)
     if meant then
       local _, breaks = code:sub(1, start --[[@as integer]]):gsub("\n", "")
-      mistakes.raise("%s:%d: %s has no field '%s'; did you mean '%s'?", file, breaks + 1, kind,
+      errors.raise("%s:%d: %s has no field '%s'; did you mean '%s'?", file, breaks + 1, kind,
         name, meant)
     end
   end
 end
 
 local TIERS = { gpu = true, cpu = true, disk = true, external = true }
-local VALUES =
-  { ["event.type"] = { stored = true, removed = true }, ["event.tier"] = TIERS, tier = TIERS }
+local VALUES = {
+  tier = TIERS,
+  ["event.tier"] = TIERS,
+  ["event.type"] = { stored = true, removed = true },
+  ["request.phase"] = { prefill = true, decode = true },
+  ["worker.role"] = { both = true, prefill = true, decode = true },
+  ["worker.condition"] = { healthy = true, probing = true, resting = true, unresponsive = true },
+  ["outcome.result"] =
+    { ok = true, client_error = true, engine_error = true, cancelled = true, refused = true },
+}
 
 --- `tier` is a likely name for other things too, so it counts only in the file that is handed one.
 ---@param file string
@@ -125,14 +133,14 @@ local function check_comparisons(file, text)
     for name, value in line:gsub("%-%-.*", ""):gmatch("([%w_.]+)%s*[=~]=%s*[\"'](.-)[\"']") do
       local known = (name ~= "tier" or file == "weight.lua") and VALUES[name]
       if known and not known[value] then
-        mistakes.raise("%s:%d: %s is never '%s'; %s", file, number, name, value,
-          mistakes.advice(value, known))
+        errors.raise("%s:%d: %s is never '%s'; %s", file, number, name, value,
+          errors.advice(value, known))
       end
     end
   end
 end
 
---- Raises the first mistake.
+--- Raises the first error.
 ---@param file string
 ---@param text string
 ---@param chunk function

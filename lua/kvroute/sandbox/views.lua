@@ -1,5 +1,5 @@
--- The events, requests and outcomes that hooks are handed: read-only views of the router's own
--- structs, so nothing is copied.
+-- The values that hooks are handed: views of the router's own structs, so nothing is copied.
+-- Events and key subjects are here; workers.lua and requests.lua have the rest.
 --
 -- Every read goes through the frame and is checked, so a view that a policy keeps can reach no
 -- stale memory. Field names are constants in compiled code, where the lookups and checks fold away.
@@ -7,55 +7,15 @@
 local ffi = require("ffi")
 local fields = require("kvroute.sandbox.fields")
 local frame = require("kvroute.sandbox.frame")
-local mistakes = require("kvroute.sandbox.mistakes")
+local requests = require("kvroute.sandbox.requests")
 local workers = require("kvroute.sandbox.workers")
 
-local raise, text = mistakes.raise, fields.text
+local new_view, read, text = fields.new_view, fields.read, fields.text
 local tonumber, type = tonumber, type
 
 local TIERS = { [0] = "gpu", "cpu", "disk", "external" }
 
 local views = {}
-
-local function now()
-  return frame.now_s
-end
-
----@param kind string
-local function raise_stale(kind)
-  raise("this %s was lent to an earlier call; keep its fields and not the %s itself", kind, kind)
-end
-
----@param kind string
----@param index fun(view: any, name: any): any
----@return any
-local function new_view(kind, index)
-  local view = newproxy(true)
-  local meta = getmetatable(view)
-  meta.__index, meta.__newindex, meta.__metatable = index, fields.refuse_writes(kind), kind
-  meta.__tostring = function()
-    return kind
-  end
-  return view
-end
-
---- Finds a getter's answer. Each kind of view calls it with constants, which the compiler folds.
----@param kind string
----@param getters table<string, kvroute.sandbox.Getter>
----@param record any a pointer
----@param name any
----@return any
-local function read(kind, getters, record, name)
-  local get = getters[name]
-  if not get then
-    fields.raise_unknown(kind, name)
-  elseif record == nil then
-    raise_stale(kind)
-  end
-  return (get(record, name))
-end
-
--- Events ----------------------------------------------------------------------------------------
 
 ---@type table<string, kvroute.sandbox.Getter>
 local EVENT = {
@@ -64,7 +24,7 @@ local EVENT = {
   end,
   medium = fields.string,
   tier = function()
-    return TIERS[tonumber(frame.cases[frame.at].judgement.tier)]
+    return TIERS[tonumber(frame.items[frame.at].result.tier)]
   end,
   locality = fields.string,
   ownership = fields.string,
@@ -86,7 +46,7 @@ local EVENT = {
 }
 
 views.event = new_view("event", function(_, name)
-  local event = frame.cases ~= nil and frame.cases[frame.at].event or nil
+  local event = frame.items ~= nil and frame.items[frame.at].event or nil
   return (read("event", EVENT, event, name))
 end)
 
@@ -103,117 +63,16 @@ views.subject = new_view("subject", function(_, name)
   return (read("subject", SUBJECT, frame.subject, name))
 end)
 
--- Requests --------------------------------------------------------------------------------------
-
-local headers = new_view("request.headers", function(_, name)
-  if frame.question == nil then
-    raise_stale("request")
-  elseif type(name) ~= "string" then
-    raise("a header's name must be a string, not %s", mistakes.describe(name))
-  end
-  local at = frame.find_header(frame, name)
-  if at >= 0 then
-    return text(frame.question.request.headers[at].value) or ""
-  end
-end)
-
----@return table<string, string>
-local function copy_headers()
-  if frame.question == nil then
-    raise_stale("request")
-  end
-  local copy, request = {}, frame.question.request
-  for i = 0, request.header_count - 1 do
-    local name = (text(request.headers[i].name) or ""):lower()
-    copy[name] = headers[name]
-  end
-  return copy
-end
-
----@param request any
----@param tokens any
----@return number
-local function prefix_hash(request, tokens)
-  if request ~= views.request or type(tokens) ~= "number" or tokens ~= tokens or tokens < 1 then
-    raise("call it as request:prefix_hash(tokens), with at least 1 token")
-  elseif frame.question == nil then
-    raise_stale("request")
-  end
-  return (frame.hash_prefix(frame, tokens))
-end
-
----@type kvroute.sandbox.Getter
-local function prompt_field(question, name)
-  return fields.name(question.request.prompt, name)
-end
-
----@type table<string, kvroute.sandbox.Getter>
-local REQUEST = {
-  model = function(question)
-    return text(question.request.model) or ""
-  end,
-  lora_name = prompt_field,
-  cache_salt = prompt_field,
-  prompt_tokens = fields.number,
-  common_tokens = fields.number,
-  max_tokens = function(question, name)
-    return fields.nonzero(question.request, name)
-  end,
-  session = function(question, name)
-    return fields.name(question.request, name)
-  end,
-  time_s = now,
-  worker_count = function()
-    return frame.count
-  end,
-  fleet_requests = function()
-    return frame.fleet_requests
-  end,
-  headers = function()
-    return headers
-  end,
-  prefix_hash = function()
-    return prefix_hash
-  end,
-}
-
-views.request = new_view("request", function(_, name)
-  return (read("request", REQUEST, frame.question, name))
-end)
-
----@type kvroute.sandbox.Getter
-local function reported_field(ending, name)
-  return fields.optional(ending.outcome, name)
-end
-
----@type table<string, kvroute.sandbox.Getter>
-local OUTCOME = {
-  ok = function(ending)
-    return ending.outcome.ok
-  end,
-  prompt_tokens = fields.number,
-  predicted_tokens = fields.number,
-  cached_tokens = reported_field,
-  output_tokens = reported_field,
-  ttft_s = fields.optional,
-  latency_s = fields.optional,
-  session = fields.name,
-  time_s = now,
-}
-
-views.outcome = new_view("outcome", function(_, name)
-  return (read("outcome", OUTCOME, frame.ending, name))
-end)
-
 fields.of.event, fields.of.subject = EVENT, SUBJECT
-fields.of.request, fields.of.outcome = REQUEST, OUTCOME
 
 --- A view's fields as a plain table, or nil for any other value.
 ---@param view any
 ---@return table?
 function views.copy(view)
-  if view == headers then
-    return copy_headers()
+  if view == requests.headers then
+    return requests.copy_headers()
+  elseif workers.is_metrics(view) then
+    return workers.copy_metrics(view)
   end
   local kind = workers.is_one(view) and "worker" or type(view) == "userdata" and getmetatable(view)
   local getters, copy = fields.of[kind], {}

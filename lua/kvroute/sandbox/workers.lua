@@ -5,11 +5,11 @@
 local ffi = require("ffi")
 local fields = require("kvroute.sandbox.fields")
 local frame = require("kvroute.sandbox.frame")
-local mistakes = require("kvroute.sandbox.mistakes")
+local errors = require("kvroute.sandbox.errors")
 
 local ffi_string, istype = ffi.string, ffi.istype
 local raise_unknown, text = fields.raise_unknown, fields.text
-local setmetatable, tonumber = setmetatable, tonumber
+local setmetatable, tonumber, type = setmetatable, tonumber, type
 
 local MOST_RETAINED = 2 * 16384 -- twice KVR_MAX_WORKERS
 
@@ -47,6 +47,23 @@ local function copy_labels(view)
   labels[view] = setmetatable(copy, LABELS)
 end
 
+local FACTS = ffi.typeof("const kvr_worker_facts *")
+local ROLES = { [0] = "both", "prefill", "decode" } -- kvr_role
+local CONDITIONS = { [0] = "healthy", "probing", "resting", "unresponsive" } -- kvr_worker_condition
+
+---@param row any a kvr_candidate
+---@return any
+local function facts_of(row)
+  return (ffi.cast(FACTS, row.worker))
+end
+
+---@type kvroute.sandbox.Getter
+local function trait(row, name)
+  return fields.optional(facts_of(row).traits, name)
+end
+
+local Metrics ---@type any
+
 ---@type table<string, function>
 local WORKER = {
   instance_id = function(row)
@@ -82,6 +99,27 @@ local WORKER = {
   engine_waiting = fields.optional,
   engine_kv_usage = fields.optional,
   engine_age_s = fields.optional,
+  engine_booked = function(row, name)
+    if row.engine_age_s == row.engine_age_s then
+      return trait(row, name)
+    end
+  end,
+  role = function(row)
+    return ROLES[tonumber(facts_of(row).traits.role)]
+  end,
+  condition = function(row)
+    return CONDITIONS[tonumber(facts_of(row).traits.condition)]
+  end,
+  has_adapter = function(row)
+    if frame.view ~= nil then
+      return facts_of(row).has_adapter
+    end
+  end,
+  metrics = function(_, _, view)
+    return (Metrics(view.kvroute_serial, view.kvroute_slot))
+  end,
+  failures = trait,
+  max_model_len = trait,
   score = fields.optional,
 }
 
@@ -108,6 +146,11 @@ local function is_present(view)
     or search(view)
 end
 
+local function raise_absent()
+  errors.raise("this worker was kept from an earlier call, and is not in this one; "
+    .. "look for it among pick's workers, or keep the fields that you need")
+end
+
 -- A cdata, unlike a table or a proxy, needs no check of its metatable for each candidate. Nothing
 -- else has the slot's type, so the compiler knows that setting it changes no other figure.
 ffi.cdef("struct worker { const uint64_t kvroute_serial; uint16_t kvroute_slot; };")
@@ -117,8 +160,7 @@ local Worker = ffi.metatype("struct worker", {
     if not get then
       raise_unknown("worker", name)
     elseif not is_present(view) then
-      mistakes.raise("this worker was kept from an earlier call, and is not in this one; "
-        .. "look for it among pick's workers, or keep the fields that you need")
+      raise_absent()
     end
     return (get(frame.candidates[view.kvroute_slot], name, view))
   end,
@@ -127,6 +169,45 @@ local Worker = ffi.metatype("struct worker", {
     return "worker " .. view.key
   end,
 })
+
+ffi.cdef("struct metrics { const uint64_t kvroute_serial; uint16_t kvroute_slot; };")
+Metrics = ffi.metatype("struct metrics", {
+  __index = function(view, name)
+    if type(name) ~= "string" then
+      errors.raise("a metric's name must be a string, not %s", errors.describe(name))
+    elseif not is_present(view) then
+      raise_absent()
+    end
+    local value = frame.read_metric(frame, view.kvroute_slot, name, #name)
+    if value == value then
+      return value
+    end
+  end,
+  __newindex = fields.refuse_writes("worker.metrics"),
+  __tostring = function()
+    return "worker.metrics"
+  end,
+})
+
+---@param value any
+---@return boolean
+function workers.is_metrics(value)
+  return (istype(Metrics, value))
+end
+
+---@param view any a `worker.metrics`
+---@return table<string, number>
+function workers.copy_metrics(view)
+  if not is_present(view) then
+    raise_absent()
+  end
+  local facts, copy = facts_of(frame.candidates[view.kvroute_slot]), {}
+  for i = 0, facts.metric_count - 1 do
+    local name = text(facts.metrics[i].name) or ""
+    copy[name] = view[name]
+  end
+  return copy
+end
 
 ---@param serial number
 ---@return any

@@ -53,6 +53,9 @@ end
 
 ---@return string
 function Decision:__tostring()
+  if #self.candidates == 0 then
+    return self.held and "it is held" or ("it was refused with %q"):format(self.refusal)
+  end
   local lines = { " " }
   for i, candidate in ipairs(self.candidates) do
     lines[i + 1] = candidate == self.chosen and ">" or " "
@@ -64,6 +67,7 @@ function Decision:__tostring()
     end
   end
   local outcome = self.chosen and "went to worker " .. tostring(self.instance_id)
+    or self.held and "is held"
     or ("was refused with %q"):format(self.refusal)
   return ("a prompt of %d tokens %s\n%s"):format(self.prompt_tokens, outcome,
     table.concat(lines, "\n"))

@@ -1,8 +1,9 @@
 -- Workers that a spec plays, behind a real router. Each method raises if a hook failed during it,
--- since the default's answer would hide the mistake.
+-- since the default's answer would hide the error.
 
 local Decision = require("kvroute.testing.decision")
 local Policy = require("kvroute.policy")
+local Request = require("kvroute.testing.request")
 local Router = require("kvroute.router")
 local misuse = require("kvroute.misuse")
 
@@ -30,6 +31,15 @@ local MEDIA = { gpu = "GPU", cpu = "CPU", disk = "STORAGE", external = "EXTERNAL
 ---@field session? string
 ---@field headers? table<string, string>
 ---@field reserve? boolean book the load, and leave a guess
+
+---@class kvroute.FleetWorker
+---@field labels? table<string, string>
+---@field capacity_tokens? integer
+---@field eventless? boolean
+---@field model? string "model"
+---@field role? "both"|"prefill"|"decode"
+---@field max_model_len? integer
+---@field adapters? string[] that it has loaded
 
 local EVENT_FIELDS = "tier lora_name cache_salt medium locality ownership group_idx"
 
@@ -59,7 +69,10 @@ end
 ---@class kvroute.Fleet
 ---@field router kvroute.Router
 ---@field workers kvroute.RouterWorker[] by id
+---@field configs kvroute.FleetWorker[] by id
+---@field sent kvroute.TestRequest[] the submitted requests, in the order that they were sent
 ---@field now_s number
+---@field private submitted table<kvroute.Job, kvroute.TestRequest>
 ---@field private block_size integer
 ---@field private hashes table<string, integer> by parent and tokens, as an engine's would be
 ---@field private hash_count integer
@@ -73,20 +86,33 @@ Fleet.__index = Fleet
 ---@return kvroute.Fleet
 function Fleet.new(directory, seed, block_size)
   local self = { router = Router.new(), workers = {}, now_s = 0, block_size = block_size }
+  self.configs, self.sent, self.submitted = {}, {}, {}
   self.hashes, self.hash_count, self.failures = {}, 0, 0
   self.router:set_policy(must(Policy.load(directory, { seed = seed })))
   return setmetatable(self, Fleet)
 end
 
 --- Adds a worker, and returns its id.
----@param options? { labels?: table, capacity_tokens?: integer, eventless?: boolean }
+---@param options? kvroute.FleetWorker
 ---@return integer
 function Fleet:add(options)
-  local config = checked("a worker", options, "labels capacity_tokens eventless")
-  config.instance_id, config.model = #self.workers + 1, MODEL
-  config.options = { copies_as_set = true } -- so one eviction undoes any number of stores
-  self.workers[config.instance_id] = must(self.router:add_worker(config))
-  return config.instance_id
+  local config = checked("a worker", options,
+    "labels capacity_tokens eventless model role max_model_len adapters")
+  local id = #self.workers + 1
+  config.model, config.role = config.model or MODEL, config.role or "both"
+  local worker = must(self.router:add_worker({
+    instance_id = id,
+    model = config.model,
+    labels = config.labels,
+    capacity_tokens = config.capacity_tokens,
+    eventless = config.eventless,
+    options = { copies_as_set = true }, -- so one eviction undoes any number of stores
+  }))
+  worker:set_role(config.role)
+  worker:set_max_model_len(config.max_model_len or 0)
+  self.workers[id], self.configs[id] = worker, config
+  self:settle()
+  return id
 end
 
 ---@param id integer
@@ -95,8 +121,12 @@ function Fleet:worker(id)
   return self.workers[id] or misuse.wrong("a worker's id", "from 1 to " .. #self.workers, id)
 end
 
+--- Sends the held requests that can go now, and raises if a hook has failed.
 ---@private
-function Fleet:check_hooks()
+function Fleet:settle()
+  for job, decision, message in self.router.release, self.router do
+    self.submitted[job]:placed(decision, message)
+  end
   local info, failures = self.router:policy_info(), 0
   for _, count in pairs(info.errors) do
     failures = failures + count
@@ -131,12 +161,12 @@ end
 ---@param id integer
 ---@param event table
 ---@return boolean, string?
-function Fleet:send(id, event)
+function Fleet:publish(id, event)
   local tier = event.tier or "gpu"
   event.medium = event.medium or MEDIA[tier] or misuse.wrong("tier", misuse.list(MEDIA), tier)
   event.tier = nil
   local reason = must(self:worker(id):apply({ events = { event } }))[1].reason
-  self:check_hooks()
+  self:settle()
   if reason then
     return false, reason
   end
@@ -166,7 +196,7 @@ function Fleet:store(id, prompt, options)
   for i = 1, #event.hashes * self.block_size do
     event.tokens[i] = prompt[i]
   end
-  return self:send(id, event)
+  return self:publish(id, event)
 end
 
 --- The worker drops the prompt's blocks. Returns true, or false and the gate's reason.
@@ -182,7 +212,7 @@ function Fleet:evict(id, prompt, options)
     event.hashes[#event.hashes + 1] = hashes[i]
   end
   event.keep, event.lora_name, event.cache_salt = nil, nil, nil
-  return self:send(id, event)
+  return self:publish(id, event)
 end
 
 --- Sets a worker's load, to which reservations add.
@@ -190,13 +220,19 @@ end
 ---@param load kvroute.Load
 function Fleet:load(id, load)
   self:worker(id):set_outside_load(load)
+  self:settle()
 end
 
 --- Sets the engine's own figures, which are unknown again after five seconds.
 ---@param id integer
----@param report kvroute.Report
+---@param report kvroute.Report|{ metrics?: table<string, number> }
 function Fleet:report(id, report)
-  self:worker(id):report(report)
+  local figures = checked("report", report, "running waiting kv_usage metrics")
+  for name, value in pairs(figures.metrics or {}) do
+    must(self:worker(id):set_metric(name, value))
+  end
+  figures.metrics = nil
+  self:worker(id):report(figures)
 end
 
 ---@param seconds number
@@ -204,7 +240,7 @@ function Fleet:advance(seconds)
   self.now_s = self.now_s + seconds
   repeat
   until not self.router:tick(self.now_s)
-  self:check_hooks()
+  self:settle()
 end
 
 ---@param prompt integer[]
@@ -227,7 +263,7 @@ function Fleet:cached(id, prompt, options)
   self:worker(id)
   local request = request_for(prompt, checked("a query", options, "lora_name cache_salt"))
   local overlaps = must(self.router:query(request))
-  self:check_hooks()
+  self:settle()
   for _, overlap in ipairs(overlaps) do
     if overlap.instance_id == id then
       return overlap.tokens.external
@@ -236,14 +272,41 @@ function Fleet:cached(id, prompt, options)
   return 0
 end
 
+--- Asks `score` and `pick` alone. Fleet:submit runs every hook.
 ---@param prompt integer[]
 ---@param options? kvroute.RouteOptions
 ---@return kvroute.TestDecision
 function Fleet:route(prompt, options)
   local keys = "lora_name cache_salt max_tokens session headers reserve"
   local decision = must(self.router:route(request_for(prompt, checked("a request", options, keys))))
-  self:check_hooks()
+  self:settle()
   return Decision.wrap(decision)
+end
+
+--- Takes a request as the proxy would, from `accept` on. The result changes when a held request is
+--- sent or refused. One that was sent stays in flight until Fleet:finish.
+---@param prompt integer[]
+---@param options? kvroute.SubmitOptions
+---@return kvroute.TestRequest
+function Fleet:submit(prompt, options)
+  local config = checked("a request", options,
+    "model lora_name cache_salt max_tokens session headers tenant priority path stream body")
+  config.model = config.model or MODEL
+  local request = Request.submit(self, tokens_of(prompt), config)
+  if request.job then
+    self.submitted[request.job] = request
+  end
+  self:settle()
+  return request
+end
+
+--- A submitted request's try fails, and it is placed again on the other workers.
+---@param request kvroute.TestRequest
+---@param outcome? kvroute.JobOutcome an engine's error
+function Fleet:retry(request, outcome)
+  must(request.job and request.reservation_id, "only a submitted request in flight can be retried")
+  request:retry(outcome or { result = "engine_error", status = 500 })
+  self:settle()
 end
 
 --- Routes the prompt many times, and returns how often each worker was chosen, by id.
@@ -271,18 +334,27 @@ local function reservation_of(decision)
   return must(decision.reservation_id, "only a request routed with { reserve = true } can finish")
 end
 
---- A reserved request gave its first output.
----@param decision kvroute.TestDecision
+--- A reserved or submitted request gave its first output, which ends a pair's prefill.
+---@param decision kvroute.TestDecision|kvroute.TestRequest
 function Fleet:prefill_complete(decision)
+  if decision.job then
+    decision:end_prefill()
+  end
   must(self.router:prefill_complete(reservation_of(decision)))
+  self:settle()
 end
 
---- A reserved request ended.
----@param decision kvroute.TestDecision
----@param outcome? { ok?: boolean, cached_tokens?: number, output_tokens?: number }
+--- A reserved or submitted request ended. A held one can end too, as when its client leaves.
+---@param decision kvroute.TestDecision|kvroute.TestRequest
+---@param outcome? kvroute.JobOutcome
 function Fleet:finish(decision, outcome)
-  must(self.router:finish(reservation_of(decision), outcome))
-  self:check_hooks()
+  if decision.job then
+    self.submitted[decision.job] = nil
+    decision:finish(outcome)
+  else
+    must(self.router:finish(reservation_of(decision), outcome))
+  end
+  self:settle()
 end
 
 --- What the policy has counted with kvroute.count, by name.

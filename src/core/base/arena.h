@@ -1,6 +1,6 @@
 /* arena.h: scratch memory that never moves, and is all released at once. Zeroed, it is empty. */
-#ifndef KVR_BASE_ARENA_H
-#define KVR_BASE_ARENA_H
+#ifndef KVR_CORE_BASE_ARENA_H
+#define KVR_CORE_BASE_ARENA_H
 
 #include <stddef.h>
 

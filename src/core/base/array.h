@@ -1,6 +1,6 @@
 /* array.h: sizes of fixed arrays, and room in growing ones. */
-#ifndef KVR_BASE_ARRAY_H
-#define KVR_BASE_ARRAY_H
+#ifndef KVR_CORE_BASE_ARRAY_H
+#define KVR_CORE_BASE_ARRAY_H
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -1,8 +1,8 @@
 /* assets.h: files built into the binaries, so that they run from anywhere.
  * They are lua/, policies/ and the assets folders under src/, named by their path in the project.
  */
-#ifndef KVR_BASE_ASSETS_H
-#define KVR_BASE_ASSETS_H
+#ifndef KVR_CORE_BASE_ASSETS_H
+#define KVR_CORE_BASE_ASSETS_H
 
 #include "kvroute.h"
 

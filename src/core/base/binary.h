@@ -1,6 +1,6 @@
 /* binary.h: the fields of stored formats: little-endian integers, and texts after their size. */
-#ifndef KVR_BASE_BINARY_H
-#define KVR_BASE_BINARY_H
+#ifndef KVR_CORE_BASE_BINARY_H
+#define KVR_CORE_BASE_BINARY_H
 
 #include "core/base/buf.h"
 

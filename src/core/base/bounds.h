@@ -1,6 +1,6 @@
 /* bounds.h: the library's limits on its input. docs/limits.md says what happens past each. */
-#ifndef KVR_BASE_BOUNDS_H
-#define KVR_BASE_BOUNDS_H
+#ifndef KVR_CORE_BASE_BOUNDS_H
+#define KVR_CORE_BASE_BOUNDS_H
 
 enum {
     KVR_MAX_MESSAGE_BYTES = 128 << 20,

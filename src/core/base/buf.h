@@ -1,7 +1,7 @@
 /* buf.h: a growing byte buffer. Zeroed, it is empty.
  * Running out of memory sets `failed` and drops later writes, so writers check once, at the end. */
-#ifndef KVR_BASE_BUF_H
-#define KVR_BASE_BUF_H
+#ifndef KVR_CORE_BASE_BUF_H
+#define KVR_CORE_BASE_BUF_H
 
 #include <stdarg.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* clock.h: the executable's clock, which never goes back. The library itself reads no clock. */
-#ifndef KVR_BASE_CLOCK_H
-#define KVR_BASE_CLOCK_H
+#ifndef KVR_CORE_BASE_CLOCK_H
+#define KVR_CORE_BASE_CLOCK_H
 
 #include <sys/time.h>
 #include <time.h>

@@ -1,6 +1,6 @@
 /* cut.h: taking a text apart at a separator. */
-#ifndef KVR_BASE_CUT_H
-#define KVR_BASE_CUT_H
+#ifndef KVR_CORE_BASE_CUT_H
+#define KVR_CORE_BASE_CUT_H
 
 #include "core/base/text.h"
 

@@ -1,6 +1,6 @@
 /* hash.h: XXH3, a mixer for integers, and a seeded random source. None is cryptographic. */
-#ifndef KVR_BASE_HASH_H
-#define KVR_BASE_HASH_H
+#ifndef KVR_CORE_BASE_HASH_H
+#define KVR_CORE_BASE_HASH_H
 
 #include <stddef.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
 /* heap.h: a priority queue, least key first. Equal keys leave in the order that they came.
  * Zeroed, it is empty. Free it with `free(heap.entries.items)`. */
-#ifndef KVR_BASE_HEAP_H
-#define KVR_BASE_HEAP_H
+#ifndef KVR_CORE_BASE_HEAP_H
+#define KVR_CORE_BASE_HEAP_H
 
 #include <stdint.h>
 

@@ -1,6 +1,6 @@
 /* list.h: a doubly linked list whose links live inside its items. Zeroed, it is empty. */
-#ifndef KVR_BASE_LIST_H
-#define KVR_BASE_LIST_H
+#ifndef KVR_CORE_BASE_LIST_H
+#define KVR_CORE_BASE_LIST_H
 
 #include <stddef.h>
 
@@ -21,6 +21,13 @@ static inline void kvr_list_append(kvr_list *list, kvr_link *link) {
     *link = (kvr_link){.previous = list->last};
     *(list->last ? &list->last->next : &list->first) = link;
     list->last = link;
+}
+
+/* With NULL for `after`, it becomes the first. */
+static inline void kvr_list_insert_after(kvr_list *list, kvr_link *after, kvr_link *link) {
+    *link = (kvr_link){after, after ? after->next : list->first};
+    *(link->next ? &link->next->previous : &list->last) = link;
+    *(after ? &after->next : &list->first) = link;
 }
 
 static inline void kvr_list_remove(kvr_list *list, kvr_link *link) {

@@ -1,7 +1,7 @@
 /* log.h: one-line messages for the operator. The sink escapes them, so they may hold users' text.
  * Salts, tokens and prompts never go in. */
-#ifndef KVR_BASE_LOG_H
-#define KVR_BASE_LOG_H
+#ifndef KVR_CORE_BASE_LOG_H
+#define KVR_CORE_BASE_LOG_H
 
 #include "core/base/buf.h"
 

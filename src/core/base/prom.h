@@ -4,8 +4,8 @@
  *   kvr_prom_family(&prom, "kvroute_events_total", KVR_COUNTER, "Events, by outcome.");
  *   kvr_prom_sample(&prom, KVR_LABELS("outcome", "applied"), 12);
  */
-#ifndef KVR_BASE_PROM_H
-#define KVR_BASE_PROM_H
+#ifndef KVR_CORE_BASE_PROM_H
+#define KVR_CORE_BASE_PROM_H
 
 #include "core/base/buf.h"
 

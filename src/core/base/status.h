@@ -1,6 +1,6 @@
 /* status.h: failing with a message. */
-#ifndef KVR_BASE_STATUS_H
-#define KVR_BASE_STATUS_H
+#ifndef KVR_CORE_BASE_STATUS_H
+#define KVR_CORE_BASE_STATUS_H
 
 #include "kvroute.h"
 

@@ -5,8 +5,8 @@
  * slots, whose one-byte tags are compared at once; so a lookup reads two cache lines, on one page.
  * A key that finds its bucket full goes to the next, and each bucket counts the keys that passed
  * it, so removal leaves no tombstone. A zeroed table is empty, and holds no memory. */
-#ifndef KVR_BASE_TABLE_H
-#define KVR_BASE_TABLE_H
+#ifndef KVR_CORE_BASE_TABLE_H
+#define KVR_CORE_BASE_TABLE_H
 
 #include <stdbool.h>
 #include <stddef.h>

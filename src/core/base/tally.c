@@ -17,10 +17,7 @@ static kvr_refusal *find(const kvr_tally *tally, kvr_text reason) {
 }
 
 const kvr_refusal *kvr_tally_add(kvr_tally *tally, const char *reason) {
-    kvr_text name = {reason, strnlen(reason, REASON_BYTES)};
-    while (name.size > 0 && (reason[name.size] & 0xc0) == 0x80) { /* never cut inside a character */
-        name.size--;
-    }
+    kvr_text name = kvr_text_truncate(kvr_text_of(reason), REASON_BYTES);
     kvr_refusal *row = find(tally, name);
     if (!row && tally->count >= KVR_MAX_REASONS) {
         name = kvr_text_of("other");

@@ -1,6 +1,6 @@
 /* tally.h: counts of refused events by reason, with a bounded number of reasons. */
-#ifndef KVR_BASE_TALLY_H
-#define KVR_BASE_TALLY_H
+#ifndef KVR_CORE_BASE_TALLY_H
+#define KVR_CORE_BASE_TALLY_H
 
 #include "core/base/array.h"
 #include "kvroute.h"

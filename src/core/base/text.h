@@ -1,6 +1,6 @@
 /* text.h: making, comparing and copying kvr_text. */
-#ifndef KVR_BASE_TEXT_H
-#define KVR_BASE_TEXT_H
+#ifndef KVR_CORE_BASE_TEXT_H
+#define KVR_CORE_BASE_TEXT_H
 
 #include <string.h>
 
@@ -31,6 +31,17 @@ static inline bool kvr_text_starts(kvr_text text, const char *prefix) {
 /* Drops UTF-8's byte order mark from the start, if it is there. */
 static inline kvr_text kvr_text_without_bom(kvr_text text) {
     return kvr_text_starts(text, "\xef\xbb\xbf") ? (kvr_text){text.data + 3, text.size - 3} : text;
+}
+
+/* At most `size` bytes of it. The cut never falls inside a UTF-8 character. */
+static inline kvr_text kvr_text_truncate(kvr_text text, size_t size) {
+    if (size >= text.size) {
+        return text;
+    }
+    while (size > 0 && (text.data[size] & 0xc0) == 0x80) {
+        size--;
+    }
+    return (kvr_text){text.data, size};
 }
 
 /* Ignores ASCII case. */

@@ -1,6 +1,6 @@
 /* timer.h: libevent's timers, in seconds. Only the executable uses it, as it does clock.h. */
-#ifndef KVR_BASE_TIMER_H
-#define KVR_BASE_TIMER_H
+#ifndef KVR_CORE_BASE_TIMER_H
+#define KVR_CORE_BASE_TIMER_H
 
 #include <event2/event.h>
 

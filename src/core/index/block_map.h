@@ -4,8 +4,8 @@
  * block while the lane has a copy of it. Retiring a lane takes its blocks out of every answer at
  * once, and a sweep frees them later. Nothing that removes allocates, and a failed allocation can
  * only lose a copy. */
-#ifndef KVR_INDEX_SHELF_H
-#define KVR_INDEX_SHELF_H
+#ifndef KVR_CORE_INDEX_BLOCK_MAP_H
+#define KVR_CORE_INDEX_BLOCK_MAP_H
 
 #include "core/base/list.h"
 #include "core/index/identity.h"
@@ -27,21 +27,21 @@ typedef struct {
     double born_s;
 } kvr_lane;
 
-/* What all shelves share. */
+/* What all block maps share. */
 typedef struct {
     kvr_tree tree;
     kvr_identities identities;
     KVR_ARRAY(kvr_lane) lanes; /* lane 0 is never used */
     uint32_t free_lane;
     kvr_list sweeps;
-    size_t shelf_bytes;
+    size_t block_map_bytes;
     uint32_t stamp; /* the time, in KVR_STAMPS_PER_S */
-} kvr_stock;
+} kvr_index_shared;
 
 enum { KVR_STAMPS_PER_S = 64 };
 
 typedef struct {
-    kvr_stock *stock;
+    kvr_index_shared *shared;
     kvr_table entries;
     kvr_table spill;          /* by hash and row: the copies that an entry has no bits for */
     kvr_table aliases;        /* by address and row: further hashes that hold the same place */
@@ -52,7 +52,7 @@ typedef struct {
     uint64_t sweep_cursor;
     bool sweeping;
     bool discarded;
-} kvr_shelf;
+} kvr_block_map;
 
 /* Its key is the engine's hash, and its value an address, KVR_UNPLACED or KVR_OPAQUE. The low two
  * bits of `extra` are the tier that placed it, and the rest count its copies. */
@@ -66,61 +66,67 @@ static inline bool kvr_entry_has_copies(const kvr_entry *entry) {
     return entry->extra > 3;
 }
 
-static inline kvr_lane *kvr_shelf_lane(const kvr_shelf *shelf, size_t row) {
-    return &shelf->stock->lanes.items[shelf->rows.items[row]];
+static inline kvr_lane *kvr_block_map_lane(const kvr_block_map *map, size_t row) {
+    return &map->shared->lanes.items[map->rows.items[row]];
 }
 
-static inline size_t kvr_stock_bytes(const kvr_stock *stock) {
-    return kvr_tree_bytes(&stock->tree) + kvr_identities_bytes(&stock->identities) +
-           stock->shelf_bytes;
+static inline size_t kvr_index_shared_bytes(const kvr_index_shared *shared) {
+    return kvr_tree_bytes(&shared->tree) + kvr_identities_bytes(&shared->identities) +
+           shared->block_map_bytes;
 }
 
 /* A block's pin on the tree comes with a use of its identity. */
-void kvr_stock_pin(kvr_stock *stock, kvr_address address);
-void kvr_stock_unpin(kvr_stock *stock, kvr_address address);
+void kvr_index_shared_pin(kvr_index_shared *shared, kvr_block_ref address);
+void kvr_index_shared_unpin(kvr_index_shared *shared, kvr_block_ref address);
 
 /* As kvr_tree_add, with such a pin. */
-static inline kvr_address kvr_stock_add(kvr_stock *stock, kvr_address parent,
-                                        const kvr_edge *edge) {
-    kvr_address address = kvr_tree_add(&stock->tree, parent, edge);
-    if (address != KVR_NOWHERE) {
-        kvr_tree_run(&stock->tree, address)->identity->uses++;
+static inline kvr_block_ref kvr_index_shared_add(kvr_index_shared *shared, kvr_block_ref parent,
+                                                 const kvr_edge *edge) {
+    kvr_block_ref address = kvr_tree_add(&shared->tree, parent, edge);
+    if (address != KVR_NO_BLOCK) {
+        kvr_tree_node(&shared->tree, address)->identity->uses++;
     }
     return address;
 }
 
+/* The same for `count` blocks of consecutive tokens, at least one. It pins only the last. */
+kvr_block_ref kvr_index_shared_add_path(kvr_index_shared *shared, kvr_block_ref parent,
+                                        kvr_identity *identity, kvr_shape shape,
+                                        const uint32_t *tokens, uint32_t count);
+
 /* Frees a slice of the retired lanes' blocks. Returns true if more is left. */
-bool kvr_stock_sweep(kvr_stock *stock);
+bool kvr_index_shared_sweep(kvr_index_shared *shared);
 
-kvr_shelf *kvr_shelf_new(kvr_stock *stock);
+kvr_block_map *kvr_block_map_new(kvr_index_shared *shared);
 
-/* Retires every lane. The sweep frees the shelf. */
-void kvr_shelf_discard(kvr_shelf *shelf);
+/* Retires every lane. The sweep frees the block map. */
+void kvr_block_map_discard(kvr_block_map *map);
 
-/* Brings `shelf_bytes` up to date. */
-void kvr_shelf_weigh(kvr_shelf *shelf);
+/* Brings `block_map_bytes` up to date. */
+void kvr_block_map_weigh(kvr_block_map *map);
 
 /* Copies `lane` into a free row. False if there is no room. */
-bool kvr_shelf_add_lane(kvr_shelf *shelf, const kvr_lane *lane, uint32_t *row);
-void kvr_shelf_retire(kvr_shelf *shelf, uint32_t row);
+bool kvr_block_map_add_lane(kvr_block_map *map, const kvr_lane *lane, uint32_t *row);
+void kvr_block_map_retire(kvr_block_map *map, uint32_t row);
 
 /* Finds the hash, or adds it unplaced and with no copy. NULL if memory ran out. */
-static inline kvr_entry *kvr_shelf_enter(kvr_shelf *shelf, uint64_t hash) {
-    return kvr_table_insert(&shelf->entries, hash, KVR_UNPLACED);
+static inline kvr_entry *kvr_block_map_enter(kvr_block_map *map, uint64_t hash) {
+    return kvr_table_insert(&map->entries, hash, KVR_UNPLACED);
 }
 
 /* Moves the entry and its copies to KVR_OPAQUE, or to an address whose pin it takes over. */
-void kvr_shelf_place(kvr_shelf *shelf, kvr_entry *entry, kvr_address address, kvr_tier placer);
+void kvr_block_map_place(kvr_block_map *map, kvr_entry *entry, kvr_block_ref address,
+                         kvr_tier placer);
 
-uint32_t kvr_shelf_copies(const kvr_shelf *shelf, const kvr_entry *entry, uint32_t row);
+uint32_t kvr_block_map_copies(const kvr_block_map *map, const kvr_entry *entry, uint32_t row);
 
 /* False if memory ran out. */
-bool kvr_shelf_add_copies(kvr_shelf *shelf, kvr_entry *entry, uint32_t row, uint32_t count);
+bool kvr_block_map_add_copies(kvr_block_map *map, kvr_entry *entry, uint32_t row, uint32_t count);
 
 /* False if the row has none. The entry stays, even with no copy left. */
-bool kvr_shelf_take_copy(kvr_shelf *shelf, kvr_entry *entry, uint32_t row);
+bool kvr_block_map_take_copy(kvr_block_map *map, kvr_entry *entry, uint32_t row);
 
 /* Removes the entry if it has no copy. Accepts NULL. */
-void kvr_shelf_forget(kvr_shelf *shelf, kvr_entry *entry);
+void kvr_block_map_forget(kvr_block_map *map, kvr_entry *entry);
 
 #endif

@@ -28,7 +28,7 @@ typedef struct {
     bool uncounted; /* some store may have entered a hash without a copy */
 } batch;
 
-static const char *lookahead_flaw(const kvr_event *store) {
+static const char *lookahead_error(const kvr_event *store) {
     for (uint32_t i = 0, start = 0; store->lookahead_ends && i < store->hash_count; i++) {
         if (store->lookahead_ends[i] - start > KVR_MAX_LOOKAHEAD_TOKENS) {
             return "lookahead_token_ids is too long";
@@ -38,7 +38,7 @@ static const char *lookahead_flaw(const kvr_event *store) {
     return NULL;
 }
 
-const char *kvr_event_flaw(const kvr_event *event) {
+const char *kvr_event_error(const kvr_event *event) {
     if (event->fault || event->type != KVR_EVENT_STORED) {
         return event->fault;
     }
@@ -51,7 +51,7 @@ const char *kvr_event_flaw(const kvr_event *event) {
     if (event->has_parent && event->hash_count > 0 && event->hashes[0] == event->parent) {
         return "a block is its own parent";
     }
-    return lookahead_flaw(event);
+    return lookahead_error(event);
 }
 
 static uint64_t class_of(const kvr_event *event) {
@@ -89,7 +89,7 @@ static void prefetch_burst(batch *work, const kvr_change *change, uint32_t i) {
             break;
         }
     }
-    kvr_table_warm(&work->rank->shelf->entries, keys, count);
+    kvr_table_warm(&work->rank->block_map->entries, keys, count);
     work->prefetched = position_of(work, change, i);
 }
 
@@ -111,6 +111,31 @@ static bool is_dense_prefix(const batch *work, const kvr_change *store) {
            group_of(work, store)->rule == KVR_GROUP_PREFIX;
 }
 
+/* Reads an offloaded store that has tokens. Returns true if it lists whole pages, which say what
+ * prefix they stand for. Chunks do not: they name their group, and leave out salts. */
+static bool learn_chunk_size(kvr_rank *rank, const kvr_change *store) {
+    const kvr_event *event = store->event;
+    kvr_chunking *chunking = &rank->layout.chunking[store->tier];
+    uint64_t listed = (uint64_t)event->hash_count * event->block_size;
+    bool is_page = !event->has_group && listed > 0 && event->token_count >= listed &&
+                   event->token_count <= listed + 1; /* LMCache can list one token too many */
+    if (!is_page) {
+        chunking->tokens = kvr_gcd(chunking->tokens, event->token_count);
+        chunking->stated = true;
+        return false;
+    }
+    /* LMCache cuts a prompt's last chunk short, and reuses that only for the very same prompt. */
+    uint32_t block_size = kvr_rank_block_size(rank);
+    bool is_cut = chunking->stated && event->block_size < chunking->tokens;
+    is_cut |= event->hash_count == 1 && block_size > 0 && event->block_size % block_size != 0 &&
+              (event->block_size & (event->block_size - 1)) != 0;
+    if (!is_cut) {
+        chunking->tokens = event->block_size;
+        chunking->stated = true;
+    }
+    return !is_cut;
+}
+
 static void learn(batch *work, kvr_change *store) {
     const kvr_event *event = store->event;
     if (!kvr_rank_learn_group(work->rank, event, store->tier, store->rule, &store->group) ||
@@ -120,13 +145,9 @@ static void learn(batch *work, kvr_change *store) {
     }
     bool dense = event->token_count > 0 &&
                  event->token_count == (uint64_t)event->hash_count * event->block_size;
-    /* Offloaded chunks name their group, and leave out salts. Pages do neither. */
-    store->places = dense && (store->tier == KVR_TIER_GPU || !event->has_group);
+    store->places = dense;
     if (store->tier != KVR_TIER_GPU && event->token_count > 0) {
-        kvr_chunking *chunking = &work->rank->layout.chunking[store->tier];
-        chunking->tokens =
-            kvr_gcd(chunking->tokens, store->places ? event->block_size : event->token_count);
-        chunking->stated = true;
+        store->places = learn_chunk_size(work->rank, store);
     }
 }
 
@@ -134,9 +155,9 @@ static void learn(batch *work, kvr_change *store) {
 static void learn_chunk_ends(kvr_rank *rank, const kvr_change *store) {
     kvr_chunking *chunking = &rank->layout.chunking[store->tier];
     for (uint32_t i = 0; i < store->event->hash_count; i++) {
-        const kvr_entry *entry = kvr_table_find(&rank->shelf->entries, store->event->hashes[i]);
+        const kvr_entry *entry = kvr_table_find(&rank->block_map->entries, store->event->hashes[i]);
         if (entry && kvr_is_placed(entry->value)) {
-            uint32_t end = kvr_tree_end(&rank->index->stock.tree, entry->value);
+            uint32_t end = kvr_tree_end(&rank->index->shared.tree, entry->value);
             chunking->tokens = kvr_gcd(chunking->tokens, end);
             chunking->ends += chunking->ends < UINT32_MAX;
         }
@@ -155,20 +176,20 @@ static void note_store(kvr_rank *rank, bool orphan) {
 
 static bool has_room(const batch *work, const kvr_change *store) {
     const kvr_index *index = work->rank->index;
-    kvr_shelf_weigh(work->rank->shelf);
+    kvr_block_map_weigh(work->rank->block_map);
     uint64_t wanted = (uint64_t)store->event->hash_count * BYTES_PER_BLOCK + SPARE_BYTES;
-    return kvr_stock_bytes(&index->stock) + wanted <= index->max_bytes;
+    return kvr_index_shared_bytes(&index->shared) + wanted <= index->max_bytes;
 }
 
 static void place(batch *work, const kvr_change *store) {
     if (!has_room(work, store)) {
         return;
     }
-    kvr_shelf *shelf = work->rank->shelf;
+    kvr_block_map *map = work->rank->block_map;
     kvr_placer placer = kvr_placer_begin(work->rank, store);
     for (uint32_t i = 0; i < store->event->hash_count; i++) {
         prefetch(work, store, i);
-        kvr_placer_step(&placer, i, kvr_shelf_enter(shelf, store->event->hashes[i]));
+        kvr_placer_step(&placer, i, kvr_block_map_enter(map, store->event->hashes[i]));
     }
     kvr_placer_end(&placer);
 }
@@ -197,8 +218,8 @@ static bool find_row(kvr_rank *rank, const kvr_change *store, uint32_t *row) {
     uint64_t class_hash = class_of(store->event);
     double now_s = rank->index->now_s;
     double open_s = rank->options.expiry_s[store->tier] / LANES_PER_LIFETIME;
-    for (*row = 0; *row < rank->shelf->rows.count; ++*row) {
-        const kvr_lane *lane = kvr_shelf_lane(rank->shelf, *row);
+    for (*row = 0; *row < rank->block_map->rows.count; ++*row) {
+        const kvr_lane *lane = kvr_block_map_lane(rank->block_map, *row);
         if (is_lane_of(lane, store, class_hash) && (open_s <= 0 || now_s < lane->born_s + open_s)) {
             return true;
         }
@@ -225,7 +246,7 @@ static uint32_t first_held(const batch *work, const kvr_change *store) {
 
 static void apply_store(batch *work, const kvr_change *store) {
     kvr_rank *rank = work->rank;
-    kvr_shelf *shelf = rank->shelf;
+    kvr_block_map *map = rank->block_map;
     const kvr_event *event = store->event;
     if (store->tier != KVR_TIER_GPU && event->token_count == 0) {
         learn_chunk_ends(rank, store);
@@ -245,12 +266,12 @@ static void apply_store(batch *work, const kvr_change *store) {
     work->uncounted |= first > 0;
     for (uint32_t i = 0; i < event->hash_count; i++) {
         prefetch(work, store, i);
-        kvr_entry *entry = kvr_shelf_enter(shelf, event->hashes[i]);
+        kvr_entry *entry = kvr_block_map_enter(map, event->hashes[i]);
         if (store->places) {
             kvr_placer_step(&placer, i, entry);
         }
-        bool skip = entry && (i < first || (as_set && kvr_shelf_copies(shelf, entry, row) > 0));
-        bool counted = skip || (entry && kvr_shelf_add_copies(shelf, entry, row, 1));
+        bool skip = entry && (i < first || (as_set && kvr_block_map_copies(map, entry, row) > 0));
+        bool counted = skip || (entry && kvr_block_map_add_copies(map, entry, row, 1));
         work->shed_blocks += !counted || placer.failed;
     }
     kvr_placer_end(&placer);
@@ -258,7 +279,9 @@ static void apply_store(batch *work, const kvr_change *store) {
 
 /* ---- Removals ---- */
 
+/* A prompt's first page also names the recent prompts, among which it looks for its salt. */
 static void list_named(const batch *work) {
+    bool has_first_page = false;
     for (uint32_t at = 0; at < work->count; at++) {
         if (work->changes[at].action == KVR_DO_STORE) {
             const kvr_event *store = work->changes[at].event;
@@ -266,7 +289,12 @@ static void list_named(const batch *work) {
             for (uint32_t i = 0; i < store->hash_count; i++) {
                 kvr_filter_add(work->named, store->hashes[i]);
             }
+            has_first_page |= work->changes[at].places && work->changes[at].tier != KVR_TIER_GPU &&
+                              !store->has_parent;
         }
+    }
+    for (uint32_t i = 0; has_first_page && i < KVR_RECENT_ROOTS; i++) {
+        kvr_filter_add(work->named, work->rank->recent_roots[i]);
     }
 }
 
@@ -276,25 +304,25 @@ static void apply_removal(batch *work, kvr_change *removal) {
                              &removal->group)) {
         return;
     }
-    kvr_shelf *shelf = work->rank->shelf;
+    kvr_block_map *map = work->rank->block_map;
     uint64_t class_hash = class_of(event);
     for (uint32_t i = 0; i < event->hash_count; i++) {
         prefetch(work, removal, i);
-        kvr_entry *entry = kvr_table_find(&shelf->entries, event->hashes[i]);
-        for (uint32_t row = 0; entry && row < shelf->rows.count; row++) {
-            if (is_lane_of(kvr_shelf_lane(shelf, row), removal, class_hash) &&
-                kvr_shelf_take_copy(shelf, entry, row)) {
+        kvr_entry *entry = kvr_table_find(&map->entries, event->hashes[i]);
+        for (uint32_t row = 0; entry && row < map->rows.count; row++) {
+            if (is_lane_of(kvr_block_map_lane(map, row), removal, class_hash) &&
+                kvr_block_map_take_copy(map, entry, row)) {
                 break;
             }
         }
         if (!kvr_filter_may_have(work->named, event->hashes[i])) {
-            kvr_shelf_forget(shelf, entry);
+            kvr_block_map_forget(map, entry);
         }
     }
 }
 
 static void forget_named(const batch *work) {
-    kvr_shelf *shelf = work->rank->shelf;
+    kvr_block_map *map = work->rank->block_map;
     bool stores_too = work->uncounted || work->shed_blocks > 0;
     for (uint32_t at = 0; at < work->count; at++) {
         const kvr_event *event = work->changes[at].event;
@@ -302,7 +330,7 @@ static void forget_named(const batch *work) {
         if (is_removal || (work->changes[at].action == KVR_DO_STORE && stores_too)) {
             for (uint32_t i = 0; i < event->hash_count; i++) {
                 if (!is_removal || kvr_filter_may_have(work->named, event->hashes[i])) {
-                    kvr_shelf_forget(shelf, kvr_table_find(&shelf->entries, event->hashes[i]));
+                    kvr_block_map_forget(map, kvr_table_find(&map->entries, event->hashes[i]));
                 }
             }
         }
@@ -329,7 +357,7 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
             in_order &= is_dense_prefix(&work, &changes[at]);
         }
     }
-    if (!rank->shelf && (stored_blocks == 0 || !kvr_rank_open(rank))) {
+    if (!rank->block_map && (stored_blocks == 0 || !kvr_rank_open(rank))) {
         return stored_blocks;
     }
     kvr_filter_reset(&named, removes ? stored_blocks : 0);
@@ -348,7 +376,7 @@ static uint64_t apply_stretch(kvr_rank *rank, kvr_change *changes, uint32_t coun
         }
     }
     forget_named(&work);
-    kvr_shelf_weigh(rank->shelf);
+    kvr_block_map_weigh(rank->block_map);
     return work.shed_blocks;
 }
 
@@ -358,8 +386,8 @@ static void report_shed(kvr_index *index, uint64_t blocks) {
                     "the index had no room for %llu blocks, so hits will be under-predicted; it "
                     "holds %zu MiB and %zu pairs of adapter and salt. Raise its memory limit, or "
                     "see docs/limits.md",
-                    (unsigned long long)blocks, kvr_stock_bytes(&index->stock) >> 20,
-                    index->stock.identities.members.count);
+                    (unsigned long long)blocks, kvr_index_shared_bytes(&index->shared) >> 20,
+                    index->shared.identities.by_seed.count);
 }
 
 void kvr_rank_apply(kvr_rank *rank, kvr_change *changes, uint32_t count) {

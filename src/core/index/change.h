@@ -1,6 +1,6 @@
 /* change.h: applying a batch of admitted events to a rank. */
-#ifndef KVR_INDEX_CHANGE_H
-#define KVR_INDEX_CHANGE_H
+#ifndef KVR_CORE_INDEX_CHANGE_H
+#define KVR_CORE_INDEX_CHANGE_H
 
 #include "core/index/rank.h"
 
@@ -17,7 +17,7 @@ typedef struct {
     kvr_action action;
     kvr_tier tier;
     kvr_group_rule rule;
-    bool mapped; /* the configuration named its medium, so its roots are not trusted */
+    bool mapped; /* the configuration named its medium, so its root blocks are not trusted */
 
     /* Set by the index. */
     bool places; /* it says which prefix each of its hashes stands for */
@@ -25,9 +25,9 @@ typedef struct {
 } kvr_change;
 
 /* NULL, or why this store or removal cannot be applied. */
-const char *kvr_event_flaw(const kvr_event *event);
+const char *kvr_event_error(const kvr_event *event);
 
-/* Events must have no flaw. Blocks that find no room are shed, counted and reported. */
+/* Events must have no error. Blocks that find no room are shed, counted and reported. */
 void kvr_rank_apply(kvr_rank *rank, kvr_change *changes, uint32_t count);
 
 #endif

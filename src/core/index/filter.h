@@ -1,7 +1,7 @@
 /* filter.h: a set of hashes that fits the first-level cache. It can answer yes wrongly, never no.
  */
-#ifndef KVR_INDEX_FILTER_H
-#define KVR_INDEX_FILTER_H
+#ifndef KVR_CORE_INDEX_FILTER_H
+#define KVR_CORE_INDEX_FILTER_H
 
 #include <stdbool.h>
 #include <stdint.h>

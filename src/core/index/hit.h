@@ -1,10 +1,10 @@
 /* hit.h: how much of a prompt a rank can reuse, given which of its blocks each lane holds. */
-#ifndef KVR_INDEX_HIT_H
-#define KVR_INDEX_HIT_H
+#ifndef KVR_CORE_INDEX_HIT_H
+#define KVR_CORE_INDEX_HIT_H
 
 #include "core/index/rank.h"
 
-/* The blocks of one run that a lane holds and the prompt has. */
+/* The blocks of one node that a lane holds and the prompt has. */
 typedef struct {
     uint64_t blocks;
     uint32_t start;

@@ -5,50 +5,57 @@
 #include "core/base/bounds.h"
 #include "core/base/text.h"
 
-/* ---- Spaces ---- */
+/* ---- Model trees ---- */
 
-uint64_t kvr_space_name(kvr_text model, kvr_text scope) {
+uint64_t kvr_model_tree_name(kvr_text model, kvr_text scope) {
     return kvr_text_hash(model, kvr_text_hash(scope, 0));
 }
 
-static kvr_space *add_space(kvr_identities *all, kvr_text model, kvr_text scope) {
-    kvr_space *space = malloc(sizeof *space + model.size);
-    if (!space) {
+static kvr_model_tree *add_model_tree(kvr_identities *all, kvr_text model, uint64_t name_hash) {
+    kvr_model_tree *model_tree = malloc(sizeof *model_tree + model.size);
+    if (!model_tree) {
         return NULL;
     }
-    char *room = (char *)(space + 1);
-    *space = (kvr_space){.name_hash = kvr_space_name(model, scope),
-                         .root = kvr_tree_add_root(all->tree),
-                         .model = kvr_text_copy(model, &room)};
-    if (space->root == KVR_NOWHERE || !kvr_table_put(&all->spaces, space->name_hash, space)) {
-        kvr_tree_unpin(all->tree, space->root);
-        free(space);
+    char *room = (char *)(model_tree + 1);
+    *model_tree = (kvr_model_tree){.name_hash = name_hash,
+                                   .root = kvr_tree_add_root(all->tree),
+                                   .model = kvr_text_copy(model, &room)};
+    if (model_tree->root == KVR_NO_BLOCK ||
+        !kvr_table_put(&all->model_trees, model_tree->name_hash, model_tree)) {
+        kvr_tree_unpin(all->tree, model_tree->root);
+        free(model_tree);
         return NULL;
     }
-    return space;
+    return model_tree;
 }
 
-kvr_space *kvr_space_acquire(kvr_identities *all, kvr_text model, kvr_text scope) {
-    kvr_space *space = kvr_table_get(&all->spaces, kvr_space_name(model, scope));
-    space = space ? space : add_space(all, model, scope);
-    if (space) {
-        space->uses++;
+kvr_model_tree *kvr_model_tree_acquire(kvr_identities *all, kvr_text model, kvr_text scope) {
+    return kvr_model_tree_acquire_named(all, model, kvr_model_tree_name(model, scope));
+}
+
+kvr_model_tree *kvr_model_tree_acquire_named(kvr_identities *all, kvr_text model,
+                                             uint64_t name_hash) {
+    kvr_model_tree *model_tree = kvr_table_get(&all->model_trees, name_hash);
+    model_tree = model_tree ? model_tree : add_model_tree(all, model, name_hash);
+    if (model_tree) {
+        model_tree->uses++;
     }
-    return space;
+    return model_tree;
 }
 
-void kvr_space_release(kvr_identities *all, kvr_space *space) {
-    if (--space->uses == 0) {
-        kvr_table_delete(&all->spaces, space->name_hash);
-        kvr_tree_unpin(all->tree, space->root);
-        free(space);
+void kvr_model_tree_release(kvr_identities *all, kvr_model_tree *model_tree) {
+    if (--model_tree->uses == 0) {
+        kvr_table_delete(&all->model_trees, model_tree->name_hash);
+        kvr_tree_unpin(all->tree, model_tree->root);
+        free(model_tree);
     }
 }
 
 /* ---- Families ---- */
 
-static uint64_t family_of(const kvr_identities *all, const kvr_space *space, uint64_t key) {
-    return kvr_hash_pair(all->key_epoch << 32 | space->root, key) | 1;
+static uint64_t family_of(const kvr_identities *all, const kvr_model_tree *model_tree,
+                          uint64_t key) {
+    return kvr_hash_pair(all->key_epoch << 32 | model_tree->root, key) | 1;
 }
 
 static void leave_family(kvr_identities *all, kvr_identity *identity) {
@@ -68,9 +75,9 @@ static void leave_family(kvr_identities *all, kvr_identity *identity) {
 
 /* Without memory it stays alone, and only its own queries find it. */
 static void join_family(kvr_identities *all, kvr_identity *identity) {
-    uint64_t key = all->key(all->key_context, identity->space->model, identity->lora_name,
+    uint64_t key = all->key(all->key_context, identity->model_tree->model, identity->lora_name,
                             identity->cache_salt);
-    uint64_t family = family_of(all, identity->space, key);
+    uint64_t family = family_of(all, identity->model_tree, key);
     if (family == identity->family && !identity->newer) {
         return;
     }
@@ -100,7 +107,7 @@ static bool regroup_one(void *all, kvr_slot *slot) {
 
 bool kvr_identities_regroup(kvr_identities *all) {
     all->regrouping =
-        all->regrouping && kvr_table_sweep(&all->members, &all->regroup_cursor, regroup_one, all);
+        all->regrouping && kvr_table_sweep(&all->by_seed, &all->regroup_cursor, regroup_one, all);
     return all->regrouping;
 }
 
@@ -112,8 +119,8 @@ static uint64_t seed_of(kvr_text lora_name, kvr_text cache_salt) {
            (cache_salt.size > 0 ? kvr_text_hash(cache_salt, 1) : 0);
 }
 
-static uint64_t member_key(const kvr_space *space, uint64_t seed) {
-    return kvr_hash_pair(space->root, seed);
+static uint64_t identity_key(const kvr_model_tree *model_tree, uint64_t seed) {
+    return kvr_hash_pair(model_tree->root, seed);
 }
 
 /* XXH3 mixes its seed weakly into short inputs, so the adapter "v10" and the salt "v17" share a
@@ -123,39 +130,39 @@ static bool is_named(const kvr_identity *identity, kvr_text lora_name, kvr_text 
            kvr_text_equal(identity->cache_salt, cache_salt);
 }
 
-static size_t member_size(kvr_text lora_name, kvr_text cache_salt) {
+static size_t identity_size(kvr_text lora_name, kvr_text cache_salt) {
     return sizeof(kvr_identity) + lora_name.size + cache_salt.size;
 }
 
-static kvr_identity *add_identity(kvr_identities *all, kvr_space *space, kvr_text lora_name,
-                                  kvr_text cache_salt) {
-    if (all->members.count >= KVR_MAX_IDENTITIES ||
+static kvr_identity *add_identity(kvr_identities *all, kvr_model_tree *model_tree,
+                                  kvr_text lora_name, kvr_text cache_salt) {
+    if (all->by_seed.count >= KVR_MAX_IDENTITIES ||
         KVR_MAX(lora_name.size, cache_salt.size) > KVR_MAX_NAME_BYTES) {
         return NULL;
     }
     uint64_t seed = seed_of(lora_name, cache_salt);
-    kvr_identity *identity = malloc(member_size(lora_name, cache_salt));
-    if (!identity || !kvr_table_put(&all->members, member_key(space, seed), identity)) {
+    kvr_identity *identity = malloc(identity_size(lora_name, cache_salt));
+    if (!identity || !kvr_table_put(&all->by_seed, identity_key(model_tree, seed), identity)) {
         free(identity);
         return NULL;
     }
     char *room = (char *)(identity + 1);
-    *identity = (kvr_identity){.space = space, .seed = seed};
+    *identity = (kvr_identity){.model_tree = model_tree, .seed = seed};
     identity->lora_name = kvr_text_copy(lora_name, &room);
     identity->cache_salt = kvr_text_copy(cache_salt, &room);
-    all->member_bytes += member_size(lora_name, cache_salt);
-    space->uses++;
+    all->bytes += identity_size(lora_name, cache_salt);
+    model_tree->uses++;
     return identity;
 }
 
-kvr_identity *kvr_identity_acquire(kvr_identities *all, kvr_space *space, kvr_text lora_name,
-                                   kvr_text cache_salt) {
+kvr_identity *kvr_identity_acquire(kvr_identities *all, kvr_model_tree *model_tree,
+                                   kvr_text lora_name, kvr_text cache_salt) {
     kvr_identity *identity =
-        kvr_table_get(&all->members, member_key(space, seed_of(lora_name, cache_salt)));
+        kvr_table_get(&all->by_seed, identity_key(model_tree, seed_of(lora_name, cache_salt)));
     if (identity && !is_named(identity, lora_name, cache_salt)) {
         return NULL;
     }
-    identity = identity ? identity : add_identity(all, space, lora_name, cache_salt);
+    identity = identity ? identity : add_identity(all, model_tree, lora_name, cache_salt);
     if (identity) {
         identity->uses++;
         if (all->key) {
@@ -167,22 +174,22 @@ kvr_identity *kvr_identity_acquire(kvr_identities *all, kvr_space *space, kvr_te
 
 void kvr_identity_destroy(kvr_identities *all, kvr_identity *identity) {
     leave_family(all, identity);
-    kvr_table_delete(&all->members, member_key(identity->space, identity->seed));
-    kvr_space_release(all, identity->space);
-    all->member_bytes -= member_size(identity->lora_name, identity->cache_salt);
+    kvr_table_delete(&all->by_seed, identity_key(identity->model_tree, identity->seed));
+    kvr_model_tree_release(all, identity->model_tree);
+    all->bytes -= identity_size(identity->lora_name, identity->cache_salt);
     free(identity);
 }
 
-uint32_t kvr_identity_seeds(const kvr_identities *all, const kvr_space *space,
+uint32_t kvr_identity_seeds(const kvr_identities *all, const kvr_model_tree *model_tree,
                             const kvr_prompt *prompt, uint64_t key, uint64_t seeds[KVR_MAX_SEEDS]) {
     uint32_t count = 0;
     const kvr_identity *own = kvr_table_get(
-        &all->members, member_key(space, seed_of(prompt->lora_name, prompt->cache_salt)));
+        &all->by_seed, identity_key(model_tree, seed_of(prompt->lora_name, prompt->cache_salt)));
     own = own && is_named(own, prompt->lora_name, prompt->cache_salt) ? own : NULL;
     if (own) {
         seeds[count++] = own->seed;
     }
-    for (const kvr_identity *kin = kvr_table_get(&all->families, family_of(all, space, key));
+    for (const kvr_identity *kin = kvr_table_get(&all->families, family_of(all, model_tree, key));
          kin && count < KVR_MAX_SEEDS; kin = kin->older) {
         if (kin != own) {
             seeds[count++] = kin->seed;

@@ -14,7 +14,7 @@ kvr_index *kvr_index_new(uint64_t max_bytes) {
         kvr_matcher_free(matcher);
         return NULL;
     }
-    index->stock.identities.tree = &index->stock.tree;
+    index->shared.identities.tree = &index->shared.tree;
     index->matcher = matcher;
     index->query = 1;
     index->max_bytes = max_bytes > 0 ? max_bytes : UINT64_MAX;
@@ -29,9 +29,9 @@ void kvr_index_free(kvr_index *index) {
     while (index->ranks.first) {
         kvr_index_remove_rank(index, KVR_OWNER(index->ranks.first, kvr_rank, link));
     }
-    while (kvr_stock_sweep(&index->stock)) {
+    while (kvr_index_shared_sweep(&index->shared)) {
     }
-    free(index->stock.lanes.items);
+    free(index->shared.lanes.items);
     kvr_matcher_free(index->matcher);
     free(index);
 }
@@ -51,7 +51,7 @@ static kvr_status apply_one(kvr_index *index, kvr_rank *rank, kvr_change change)
         change.rule > KVR_GROUP_IGNORE) {
         return KVR_EINVAL;
     }
-    if (kvr_event_flaw(change.event)) {
+    if (kvr_event_error(change.event)) {
         if (!is_store) { /* there is no telling which blocks went */
             kvr_index_empty(index, rank);
         }
@@ -80,13 +80,13 @@ bool kvr_index_tick(kvr_index *index, double now_s) {
             index->next_expiry_s = KVR_MIN(index->next_expiry_s, due_s);
         }
     }
-    bool regrouping = kvr_identities_regroup(&index->stock.identities);
-    return kvr_stock_sweep(&index->stock) || regrouping;
+    bool regrouping = kvr_identities_regroup(&index->shared.identities);
+    return kvr_index_shared_sweep(&index->shared) || regrouping;
 }
 
 void kvr_index_get_stats(const kvr_index *index, kvr_index_stats *stats) {
-    *stats = (kvr_index_stats){.runs = index->stock.tree.run_count,
-                               .bytes = kvr_stock_bytes(&index->stock),
+    *stats = (kvr_index_stats){.runs = index->shared.tree.node_count,
+                               .bytes = kvr_index_shared_bytes(&index->shared),
                                .shed_blocks = index->shed_blocks};
     for (kvr_link *link = index->ranks.first; link; link = link->next) {
         kvr_rank_count_blocks(KVR_OWNER(link, kvr_rank, link), stats->blocks);

@@ -5,11 +5,12 @@
 
 #include "core/base/bounds.h"
 #include "core/index/hit.h"
+#include "core/index/shared_tier.h"
 
 /* Memory that queries reuse. */
 struct kvr_matcher {
-    KVR_ARRAY(kvr_address) pending; /* runs whose first block matches */
-    KVR_ARRAY(uint32_t) met;        /* lanes */
+    KVR_ARRAY(kvr_block_ref) pending; /* nodes whose first block matches, or places */
+    KVR_ARRAY(uint32_t) met;          /* lanes */
     KVR_ARRAY(kvr_span) spans;
     KVR_ARRAY(kvr_hit) hits;
     kvr_bits bits;
@@ -23,6 +24,7 @@ typedef struct {
     kvr_lane *lanes;
     const kvr_prompt *prompt;
     uint64_t seed;
+    kvr_hash_memo *memo;
 } walker;
 
 kvr_matcher *kvr_matcher_new(void) {
@@ -40,6 +42,30 @@ void kvr_matcher_free(kvr_matcher *matcher) {
     }
 }
 
+void kvr_hash_memo_free(kvr_hash_memo *memo) {
+    free(memo->hashes.items);
+    *memo = (kvr_hash_memo){0};
+}
+
+static uint64_t remembered_hash(const walker *walk, uint32_t start, kvr_shape shape) {
+    kvr_hash_memo *memo = walk->memo;
+    if (memo->hashes.count == 0) {
+        memo->seed = walk->seed;
+        memo->shape = shape;
+    }
+    uint32_t size = kvr_shape_tokens(shape);
+    bool fits = memo->seed == walk->seed && memo->shape == shape && start % size == 0;
+    if (fits && start / size < memo->hashes.count) {
+        return memo->hashes.items[start / size];
+    }
+    const uint32_t *tokens = walk->prompt->tokens + start;
+    uint64_t hash = kvr_block_hash(shape, tokens, tokens + size, walk->seed);
+    if (fits && start / size == memo->hashes.count) {
+        (void)KVR_PUSH(memo->hashes, hash);
+    }
+    return hash;
+}
+
 /* Gives the hash of the prompt's block of that shape at `start`. False if it has none. */
 static inline bool hash_at(const walker *walk, uint32_t start, kvr_shape shape, uint64_t *hash) {
     const kvr_prompt *prompt = walk->prompt;
@@ -53,46 +79,47 @@ static inline bool hash_at(const walker *walk, uint32_t start, kvr_shape shape, 
         return false;
     }
     const uint32_t *tokens = prompt->tokens + start;
-    *hash = kvr_block_hash(shape, tokens, tokens + size, walk->seed);
+    *hash = walk->memo ? remembered_hash(walk, start, shape)
+                       : kvr_block_hash(shape, tokens, tokens + size, walk->seed);
     return true;
 }
 
-/* How many of the run's blocks the prompt has. It is known to have the first. */
-static uint32_t count_matches(const walker *walk, const kvr_run *run) {
+/* How many of the node's blocks the prompt has. It is known to have the first. */
+static uint32_t count_matches(const walker *walk, const kvr_node *node) {
     const kvr_prompt *prompt = walk->prompt;
-    uint32_t size = kvr_shape_tokens(run->shape);
+    uint32_t size = kvr_shape_tokens(node->shape);
     uint32_t count = 1;
     if (prompt->hash_count > 0) {
-        uint32_t first = run->start / size;
-        uint32_t length = KVR_MIN(run->length, prompt->hash_count - first);
-        while (count < length && run->hashes[count] == prompt->block_hashes[first + count]) {
+        uint32_t first = node->start / size;
+        uint32_t length = KVR_MIN(node->length, prompt->hash_count - first);
+        while (count < length && node->hashes[count] == prompt->block_hashes[first + count]) {
             count++;
         }
         return count;
     }
     uint64_t hash = 0;
-    while (count < run->length && hash_at(walk, run->start + count * size, run->shape, &hash) &&
-           hash == run->hashes[count]) {
+    while (count < node->length && hash_at(walk, node->start + count * size, node->shape, &hash) &&
+           hash == node->hashes[count]) {
         count++;
     }
     return count;
 }
 
 /* Queues the child of `parent` that the prompt continues with. False if memory ran out. */
-static bool follow(const walker *walk, kvr_address parent, kvr_shape shape) {
+static bool follow(const walker *walk, kvr_block_ref parent, kvr_shape shape) {
     uint64_t hash = 0;
     if (!hash_at(walk, kvr_tree_end(walk->tree, parent), shape, &hash)) {
         return true;
     }
-    kvr_address child = kvr_tree_child(walk->tree, parent, shape, hash);
-    return child == KVR_NOWHERE || KVR_PUSH(walk->matcher->pending, child);
+    kvr_block_ref child = kvr_tree_child(walk->tree, parent, shape, hash);
+    return child == KVR_NO_BLOCK || KVR_PUSH(walk->matcher->pending, child);
 }
 
-static bool follow_forks(const walker *walk, kvr_address first, uint64_t matched) {
-    const kvr_run *run = kvr_tree_run(walk->tree, first);
-    for (uint32_t i = 0; i < run->fork_count; i++) {
-        for (uint64_t rest = run->forks[i].offsets & matched; rest != 0; rest &= rest - 1) {
-            if (!follow(walk, first + (uint32_t)__builtin_ctzll(rest), run->forks[i].shape)) {
+static bool follow_forks(const walker *walk, kvr_block_ref first, uint64_t matched) {
+    const kvr_node *node = kvr_tree_node(walk->tree, first);
+    for (uint32_t i = 0; i < node->fork_count; i++) {
+        for (uint64_t rest = node->forks[i].offsets & matched; rest != 0; rest &= rest - 1) {
+            if (!follow(walk, first + (uint32_t)__builtin_ctzll(rest), node->forks[i].shape)) {
                 return false;
             }
         }
@@ -100,15 +127,15 @@ static bool follow_forks(const walker *walk, kvr_address first, uint64_t matched
     return true;
 }
 
-static bool meet_holders(const walker *walk, kvr_run *run, uint64_t matched) {
+static bool meet_holders(const walker *walk, kvr_node *node, uint64_t matched) {
     kvr_matcher *matcher = walk->matcher;
-    if (!KVR_RESERVE(matcher->spans, matcher->spans.count + run->holder_count)) {
+    if (!KVR_RESERVE(matcher->spans, matcher->spans.count + node->holder_count)) {
         return false;
     }
-    const kvr_holder *holders = kvr_run_holders(run);
-    const uint32_t count = run->holder_count;
-    const uint32_t start = run->start;
-    const uint32_t size = kvr_shape_tokens(run->shape);
+    const kvr_holder *holders = kvr_node_holders(node);
+    const uint32_t count = node->holder_count;
+    const uint32_t start = node->start;
+    const uint32_t size = kvr_shape_tokens(node->shape);
     for (uint32_t i = 0; i < count; i++) {
         uint64_t blocks = holders[i].blocks & matched;
         kvr_lane *lane = &walk->lanes[holders[i].lane];
@@ -133,24 +160,24 @@ static bool meet_holders(const walker *walk, kvr_run *run, uint64_t matched) {
     return true;
 }
 
-/* Visits every run that the prompt passes through. With forks there can be several paths. */
-static bool descend(const walker *walk, kvr_address root) {
+/* Visits every node that the prompt passes through. With forks there can be several paths. */
+static bool descend(const walker *walk, kvr_block_ref root) {
     kvr_matcher *matcher = walk->matcher;
     bool ok = follow_forks(walk, root, 1);
     while (ok && matcher->pending.count > 0) {
-        kvr_address first = matcher->pending.items[--matcher->pending.count];
-        kvr_run *run = kvr_tree_run(walk->tree, first);
-        uint32_t count = count_matches(walk, run);
-        uint64_t matched = UINT64_MAX >> (KVR_RUN_BLOCKS - count);
-        ok = meet_holders(walk, run, matched) &&
-             (!run->has_branched || follow(walk, first + count - 1, run->shape)) &&
+        kvr_block_ref first = matcher->pending.items[--matcher->pending.count];
+        kvr_node *node = kvr_tree_node(walk->tree, first);
+        uint32_t count = count_matches(walk, node);
+        uint64_t matched = UINT64_MAX >> (KVR_NODE_BLOCKS - count);
+        ok = meet_holders(walk, node, matched) &&
+             (!node->has_branched || follow(walk, first + count - 1, node->shape)) &&
              (walk->prompt->hash_count > 0 || follow_forks(walk, first, matched));
     }
     return ok;
 }
 
 /* Of several identities, the rank's answer is the one that reaches furthest. */
-static void offer(kvr_index *index, kvr_rank *rank, const uint32_t tokens[KVR_TIER_COUNT]) {
+static void keep_best(kvr_index *index, kvr_rank *rank, const uint32_t tokens[KVR_TIER_COUNT]) {
     const uint32_t *best = kvr_rank_answer(index, rank);
     if (tokens[KVR_TIER_EXTERNAL] > (best ? best[KVR_TIER_EXTERNAL] : 0)) {
         memcpy(rank->tokens, tokens, sizeof rank->tokens);
@@ -158,70 +185,165 @@ static void offer(kvr_index *index, kvr_rank *rank, const uint32_t tokens[KVR_TI
     }
 }
 
-static bool judge_ranks(kvr_index *index) {
+static bool answer_rank(kvr_index *index, kvr_rank *rank) {
     kvr_matcher *matcher = index->matcher;
-    for (size_t i = 0; i < matcher->met.count; i++) {
-        const kvr_lane *lane = &index->stock.lanes.items[matcher->met.items[i]];
-        uint32_t tokens[KVR_TIER_COUNT] = {lane->reach, lane->reach, lane->reach, lane->reach};
-        if (lane->plain) {
-            offer(index, lane->rank, tokens);
-        } else if (lane->rank->walk != matcher->walk) {
-            lane->rank->walk = matcher->walk;
-            if (!kvr_rank_hit(lane->rank, matcher->walk, matcher->spans.items, &matcher->bits,
-                              tokens)) {
-                return false;
-            }
-            offer(index, lane->rank, tokens);
+    uint32_t tokens[KVR_TIER_COUNT];
+    if (rank->walk == matcher->walk) {
+        return true;
+    }
+    rank->walk = matcher->walk;
+    if (!kvr_rank_hit(rank, matcher->walk, matcher->spans.items, &matcher->bits, tokens)) {
+        return false;
+    }
+    keep_best(index, rank, tokens);
+    return true;
+}
+
+/* The store that the lane's blocks are lent to other ranks through, or NULL. */
+static kvr_shared_tier *lender_of(const kvr_lane *lane) {
+    kvr_shared_tier *shared = lane->rank->shared_tier;
+    return shared && shared->tier == lane->tier && !*lane->rank->unproved ? shared : NULL;
+}
+
+/* Lists the lanes that were met in each shared store, and then answers all of its ranks. */
+static bool answer_sharers(kvr_index *index) {
+    const kvr_matcher *matcher = index->matcher;
+    bool ok = true;
+    for (size_t i = 0; ok && i < matcher->met.count; i++) {
+        kvr_shared_tier *shared = lender_of(&index->shared.lanes.items[matcher->met.items[i]]);
+        if (shared) {
+            shared->lanes.count = shared->walk == matcher->walk ? shared->lanes.count : 0;
+            shared->walk = matcher->walk;
+            ok = KVR_PUSH(shared->lanes, matcher->met.items[i]);
         }
     }
-    return true;
+    for (size_t i = 0; ok && i < matcher->met.count; i++) {
+        const kvr_shared_tier *shared =
+            lender_of(&index->shared.lanes.items[matcher->met.items[i]]);
+        bool is_first = shared && shared->lanes.items[0] == matcher->met.items[i];
+        for (size_t at = 0; ok && is_first && at < shared->ranks.count; at++) {
+            ok = answer_rank(index, shared->ranks.items[at]);
+        }
+    }
+    return ok;
+}
+
+static bool answer_ranks(kvr_index *index) {
+    const kvr_matcher *matcher = index->matcher;
+    bool ok = index->shared_tiers.count == 0 || answer_sharers(index);
+    for (size_t i = 0; ok && i < matcher->met.count; i++) {
+        const kvr_lane *lane = &index->shared.lanes.items[matcher->met.items[i]];
+        if (lane->plain) {
+            uint32_t reach = lane->reach;
+            keep_best(index, lane->rank, (uint32_t[KVR_TIER_COUNT]){reach, reach, reach, reach});
+        } else {
+            ok = answer_rank(index, lane->rank);
+        }
+    }
+    return ok;
 }
 
 static bool start_walk(kvr_index *index) {
     kvr_matcher *matcher = index->matcher;
     if (++matcher->walk == 0) { /* old marks could pass for new ones */
         matcher->walk = 1;
-        for (size_t i = 0; i < index->stock.lanes.count; i++) {
-            kvr_lane *lane = &index->stock.lanes.items[i];
+        for (size_t i = 0; i < index->shared.lanes.count; i++) {
+            kvr_lane *lane = &index->shared.lanes.items[i];
             lane->walk = 0;
         }
         for (kvr_link *link = index->ranks.first; link; link = link->next) {
-            KVR_OWNER(link, kvr_rank, link)->walk = 0;
+            kvr_rank *rank = KVR_OWNER(link, kvr_rank, link);
+            rank->walk = 0;
+            if (rank->shared_tier) {
+                rank->shared_tier->walk = 0;
+            }
         }
     }
     matcher->pending.count = matcher->met.count = 0;
     matcher->spans.count = 1;
-    return KVR_RESERVE(matcher->met, index->stock.lanes.count);
+    return KVR_RESERVE(matcher->met, index->shared.lanes.count);
 }
 
-kvr_status kvr_match(kvr_index *index, const kvr_space *space, const kvr_prompt *prompt,
+kvr_status kvr_match(kvr_index *index, const kvr_model_tree *model_tree, const kvr_prompt *prompt,
                      uint64_t key) {
+    return kvr_match_again(index, model_tree, prompt, key, NULL);
+}
+
+kvr_status kvr_match_again(kvr_index *index, const kvr_model_tree *model_tree,
+                           const kvr_prompt *prompt, uint64_t key, kvr_hash_memo *memo) {
     index->query++;
     if (KVR_MAX(prompt->token_count, prompt->hash_count) > KVR_MAX_PROMPT_TOKENS) {
         return KVR_ELIMIT;
     }
     uint64_t seeds[KVR_MAX_SEEDS] = {0};
-    uint32_t count = prompt->hash_count > 0
-                         ? 1
-                         : kvr_identity_seeds(&index->stock.identities, space, prompt, key, seeds);
+    uint32_t count = prompt->hash_count > 0 ? 1
+                                            : kvr_identity_seeds(&index->shared.identities,
+                                                                 model_tree, prompt, key, seeds);
     for (uint32_t i = 0; i < count; i++) {
-        walker walk = {index->matcher, &index->stock.tree, index->stock.lanes.items, prompt,
-                       seeds[i]};
-        if (!start_walk(index) || !descend(&walk, space->root) || !judge_ranks(index)) {
+        walker walk = {
+            index->matcher, &index->shared.tree, index->shared.lanes.items, prompt, seeds[i], memo};
+        if (!start_walk(index) || !descend(&walk, model_tree->root) || !answer_ranks(index)) {
             return KVR_ENOMEM;
         }
     }
     return KVR_OK;
 }
 
+/* ---- Matching places ---- */
+
+/* Lists the deepest block of each node on the way to the places, every node after its parent. */
+static bool list_paths(kvr_matcher *matcher, const kvr_tree *tree, const kvr_block_ref *places,
+                       size_t count, uint32_t max_tokens) {
+    kvr_table listed = {0}; /* from a node to 1 + its position in `pending` */
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++) {
+        size_t first = matcher->pending.count;
+        kvr_block_ref at = kvr_tree_ancestor(tree, places[i], max_tokens);
+        for (; ok && kvr_tree_end(tree, at) > 0; at = kvr_tree_node(tree, at)->parent) {
+            const kvr_slot *slot = kvr_table_find(&listed, kvr_node_block(at));
+            if (slot) {
+                kvr_block_ref *deepest = &matcher->pending.items[slot->value - 1];
+                *deepest = KVR_MAX(*deepest, at);
+                break;
+            }
+            ok = KVR_PUSH(matcher->pending, at);
+        }
+        kvr_block_ref *items = matcher->pending.items;
+        for (size_t low = first, high = matcher->pending.count; low + 1 < high; low++, high--) {
+            kvr_block_ref swapped = items[low];
+            items[low] = items[high - 1];
+            items[high - 1] = swapped;
+        }
+        for (size_t j = first; ok && i + 1 < count && j < matcher->pending.count; j++) {
+            ok = kvr_table_insert(&listed, kvr_node_block(items[j]), (uint32_t)j + 1) != NULL;
+        }
+    }
+    kvr_table_free(&listed);
+    return ok;
+}
+
+kvr_status kvr_match_places(kvr_index *index, const kvr_block_ref *places, size_t count,
+                            uint32_t max_tokens) {
+    index->query++;
+    kvr_matcher *matcher = index->matcher;
+    walker walk = {matcher, &index->shared.tree, .lanes = index->shared.lanes.items};
+    bool ok = start_walk(index) && list_paths(matcher, walk.tree, places, count, max_tokens);
+    for (size_t i = 0; ok && i < matcher->pending.count; i++) {
+        kvr_block_ref last = matcher->pending.items[i];
+        ok = meet_holders(&walk, kvr_tree_node(walk.tree, last),
+                          UINT64_MAX >> (KVR_NODE_BLOCKS - 1 - kvr_offset(last)));
+    }
+    return ok && answer_ranks(index) ? KVR_OK : KVR_ENOMEM;
+}
+
 kvr_status kvr_index_match(kvr_index *index, kvr_text model, const kvr_prompt *prompt,
                            const kvr_hit **hits, uint32_t *count) {
     kvr_matcher *matcher = index->matcher;
-    const kvr_space *space =
-        kvr_table_get(&index->stock.identities.spaces, kvr_space_name(model, (kvr_text){0}));
-    kvr_status status = space ? kvr_match(index, space, prompt, 0) : KVR_OK;
+    const kvr_model_tree *model_tree = kvr_table_get(&index->shared.identities.model_trees,
+                                                     kvr_model_tree_name(model, (kvr_text){0}));
+    kvr_status status = model_tree ? kvr_match(index, model_tree, prompt, 0) : KVR_OK;
     matcher->hits.count = 0;
-    for (kvr_link *link = index->ranks.first; space && link && !status; link = link->next) {
+    for (kvr_link *link = index->ranks.first; model_tree && link && !status; link = link->next) {
         kvr_hit hit = {.rank = KVR_OWNER(link, kvr_rank, link)};
         if (kvr_rank_answer(index, hit.rank)) {
             memcpy(hit.tokens, hit.rank->tokens, sizeof hit.tokens);

@@ -1,17 +1,20 @@
 /* place.h: finding the prefix that an engine's hash stands for. */
-#ifndef KVR_INDEX_PLACE_H
-#define KVR_INDEX_PLACE_H
+#ifndef KVR_CORE_INDEX_PLACE_H
+#define KVR_CORE_INDEX_PLACE_H
 
 #include "core/index/change.h"
+#include "core/wire/cursor.h"
 
 /* Follows the hashes of one store down the tree. */
 typedef struct {
     kvr_rank *rank;
     const kvr_change *store;
-    kvr_address at;         /* the place of the hash before, or of the parent */
+    kvr_block_ref at;       /* the place of the hash before, or of the parent */
     kvr_identity *identity; /* only for a store that starts a prompt */
-    uint32_t text_count;    /* the hashes from here on are opaque */
-    bool failed;            /* there was no room for some place */
+    uint32_t text_count;    /* the hashes from here on are opaque, unless */
+    bool has_media;         /* their extra keys tell them apart */
+    kvr_cursor keys;
+    bool failed; /* there was no room for some place */
 } kvr_placer;
 
 /* `at` is KVR_UNPLACED if the store is an orphan. */

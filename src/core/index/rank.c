@@ -6,17 +6,18 @@
 #include "core/base/bounds.h"
 #include "core/base/text.h"
 #include "core/index/save.h"
+#include "core/index/shared_tier.h"
 
 /* A gcd of chunk ends can start too large. After this many, that has become very unlikely. */
 enum { TRUSTED_ENDS = 16 };
 
 static uint32_t row_count(const kvr_rank *rank) {
-    return rank->shelf ? (uint32_t)rank->shelf->rows.count : 0;
+    return rank->block_map ? (uint32_t)rank->block_map->rows.count : 0;
 }
 
 static void reset_layout(kvr_rank *rank) {
     free(rank->layout.groups.items);
-    rank->layout = (kvr_layout){0};
+    rank->layout = (kvr_layout){.untagged_s = -INFINITY};
     uint32_t tokens = rank->options.offload_chunk_tokens;
     for (int tier = KVR_TIER_CPU; tier < KVR_TIER_COUNT; tier++) {
         rank->layout.chunking[tier] = (kvr_chunking){.tokens = tokens, .stated = tokens > 0};
@@ -25,14 +26,15 @@ static void reset_layout(kvr_rank *rank) {
     rank->evicted_age_s = NAN;
 }
 
-kvr_rank *kvr_rank_new(kvr_index *index, kvr_space *space, const kvr_rank_options *options) {
+kvr_rank *kvr_rank_new(kvr_index *index, kvr_model_tree *model_tree,
+                       const kvr_rank_options *options) {
     kvr_rank *rank = calloc(1, sizeof *rank);
     if (!rank) {
         return NULL;
     }
-    space->uses++;
+    model_tree->uses++;
     rank->index = index;
-    rank->space = space;
+    rank->model_tree = model_tree;
     rank->options = options ? *options : (kvr_rank_options){0};
     reset_layout(rank);
     kvr_list_append(&index->ranks, &rank->link);
@@ -40,28 +42,30 @@ kvr_rank *kvr_rank_new(kvr_index *index, kvr_space *space, const kvr_rank_option
 }
 
 kvr_rank *kvr_index_add_rank(kvr_index *index, kvr_text model, const kvr_rank_options *options) {
-    kvr_space *space = kvr_space_acquire(&index->stock.identities, model, (kvr_text){0});
-    if (!space) {
+    kvr_model_tree *model_tree =
+        kvr_model_tree_acquire(&index->shared.identities, model, (kvr_text){0});
+    if (!model_tree) {
         return NULL;
     }
-    kvr_rank *rank = kvr_rank_new(index, space, options);
-    kvr_space_release(&index->stock.identities, space);
+    kvr_rank *rank = kvr_rank_new(index, model_tree, options);
+    kvr_model_tree_release(&index->shared.identities, model_tree);
     return rank;
 }
 
 void kvr_index_remove_rank(kvr_index *index, kvr_rank *rank) {
     kvr_rank_detach_savers(rank);
+    kvr_rank_leave_tier(rank);
     kvr_rank_restart(rank);
     kvr_list_remove(&index->ranks, &rank->link);
-    kvr_space_release(&index->stock.identities, rank->space);
+    kvr_model_tree_release(&index->shared.identities, rank->model_tree);
     free(rank);
 }
 
 void kvr_index_empty(kvr_index *index, kvr_rank *rank) {
     (void)index;
-    if (rank->shelf) {
-        kvr_shelf_discard(rank->shelf);
-        rank->shelf = NULL;
+    if (rank->block_map) {
+        kvr_block_map_discard(rank->block_map);
+        rank->block_map = NULL;
     }
     rank->resident_tokens = 0;
 }
@@ -77,10 +81,34 @@ void kvr_rank_clear(kvr_rank *rank) {
         kvr_index_empty(rank->index, rank);
     }
     for (uint32_t row = 0; row < row_count(rank); row++) {
-        const kvr_lane *lane = kvr_shelf_lane(rank->shelf, row);
+        const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         if (lane->rank && lane->tier == KVR_TIER_GPU) {
-            kvr_shelf_retire(rank->shelf, row);
+            kvr_block_map_retire(rank->block_map, row);
         }
+    }
+}
+
+typedef struct {
+    kvr_block_map *map;
+    kvr_text lora_name;
+} adapter_sweep;
+
+static bool unplace_if_adapters(void *context, kvr_entry *entry) {
+    const adapter_sweep *sweep = context;
+    if (kvr_is_placed(entry->value)) {
+        const kvr_node *node = kvr_tree_node(&sweep->map->shared->tree, entry->value);
+        if (kvr_text_equal(node->identity->lora_name, sweep->lora_name)) {
+            kvr_block_map_place(sweep->map, entry, KVR_UNPLACED, KVR_TIER_GPU);
+        }
+    }
+    return true;
+}
+
+void kvr_rank_forget_adapter(kvr_rank *rank, kvr_text lora_name) {
+    adapter_sweep sweep = {rank->block_map, lora_name};
+    for (uint64_t cursor = 0;
+         sweep.map && lora_name.size > 0 &&
+         kvr_table_sweep(&sweep.map->entries, &cursor, unplace_if_adapters, &sweep);) {
     }
 }
 
@@ -94,9 +122,9 @@ static double expiry_of(const kvr_lane *lane) {
 double kvr_rank_expire(kvr_rank *rank) {
     double next_s = INFINITY;
     for (uint32_t row = 0; row < row_count(rank); row++) {
-        double due_s = expiry_of(kvr_shelf_lane(rank->shelf, row));
+        double due_s = expiry_of(kvr_block_map_lane(rank->block_map, row));
         if (due_s <= rank->index->now_s) {
-            kvr_shelf_retire(rank->shelf, row);
+            kvr_block_map_retire(rank->block_map, row);
             kvr_rank_refresh(rank);
         } else {
             next_s = KVR_MIN(next_s, due_s);
@@ -106,14 +134,14 @@ double kvr_rank_expire(kvr_rank *rank) {
 }
 
 bool kvr_rank_open(kvr_rank *rank) {
-    rank->shelf = rank->shelf ? rank->shelf : kvr_shelf_new(&rank->index->stock);
-    return rank->shelf != NULL;
+    rank->block_map = rank->block_map ? rank->block_map : kvr_block_map_new(&rank->index->shared);
+    return rank->block_map != NULL;
 }
 
 bool kvr_rank_add_lane(kvr_rank *rank, kvr_lane lane, uint32_t *row) {
     lane.rank = rank;
     rank->index->next_expiry_s = KVR_MIN(rank->index->next_expiry_s, expiry_of(&lane));
-    return kvr_shelf_add_lane(rank->shelf, &lane, row);
+    return kvr_block_map_add_lane(rank->block_map, &lane, row);
 }
 
 static bool has_plain_layout(const kvr_rank *rank) {
@@ -128,26 +156,26 @@ void kvr_rank_refresh(kvr_rank *rank) {
     uint32_t lanes_in_use = 0;
     rank->resident_tokens = 0;
     for (uint32_t row = 0; row < row_count(rank); row++) {
-        const kvr_lane *lane = kvr_shelf_lane(rank->shelf, row);
+        const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         lanes_in_use += lane->rank && lane->blocks > 0;
         if (lane->rank && lane->tier == KVR_TIER_GPU) {
             uint64_t tokens = lane->blocks * rank->layout.groups.items[lane->group].block_size;
             rank->resident_tokens = KVR_MAX(rank->resident_tokens, tokens);
         }
     }
-    bool plain = lanes_in_use == 1 && has_plain_layout(rank);
+    bool plain = lanes_in_use == 1 && !rank->shared_tier && has_plain_layout(rank);
     for (uint32_t row = 0; row < row_count(rank); row++) {
-        kvr_lane *lane = kvr_shelf_lane(rank->shelf, row);
+        kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         lane->plain = plain && lane->tier == KVR_TIER_GPU;
     }
-    if (rank->shelf && rank->shelf->evicted_age > 0) {
-        rank->evicted_age_s = (double)(rank->shelf->evicted_age - 1) / KVR_STAMPS_PER_S;
+    if (rank->block_map && rank->block_map->evicted_age > 0) {
+        rank->evicted_age_s = (double)(rank->block_map->evicted_age - 1) / KVR_STAMPS_PER_S;
     }
 }
 
 void kvr_rank_count_blocks(const kvr_rank *rank, uint64_t blocks[KVR_TIER_COUNT]) {
     for (uint32_t row = 0; row < row_count(rank); row++) {
-        const kvr_lane *lane = kvr_shelf_lane(rank->shelf, row);
+        const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         blocks[lane->tier] += lane->rank ? lane->blocks : 0;
     }
 }

@@ -6,7 +6,7 @@
 #include "core/base/text.h"
 #include "core/index/saved.h"
 
-enum { NO_ROW = KVR_MAX_LANES, STEP_BYTES = 32 << 10, STEP_PINS = 16384 };
+enum { NO_ROW = KVR_MAX_LANES, STEP_BYTES = 32 << 10 };
 
 static uint32_t read_u32(kvr_reader *in, size_t size) {
     return (uint32_t)kvr_read_uint(in, size);
@@ -38,7 +38,15 @@ static kvr_status read_groups(kvr_layout *layout, kvr_reader *in) {
 static kvr_status read_layout(kvr_rank *rank, kvr_reader *in) {
     kvr_layout *layout = &rank->layout;
     kvr_status status = read_groups(layout, in);
-    for (int tier = 0; tier < KVR_TIER_COUNT; tier++) {
+    kvr_read_bytes(in, 4);
+    uint32_t flags = read_u32(in, 4);
+    kvr_read_bytes(in, 1);
+    layout->echo = flags & KVR_SAVED_ECHOES ? KVR_ECHO_YES : KVR_ECHO_UNKNOWN;
+    layout->has_salts = flags & KVR_SAVED_HAS_SALTS;
+    if (!(flags & KVR_SAVED_ALL_TAGGED)) {
+        kvr_rank_note_untagged(rank);
+    }
+    for (int tier = KVR_TIER_CPU; tier < KVR_TIER_COUNT; tier++) {
         kvr_chunking *chunking = &layout->chunking[tier];
         chunking->tokens = read_u32(in, 4);
         chunking->ends = read_u32(in, 4);
@@ -73,89 +81,39 @@ static kvr_status read_lanes(kvr_rank_reader *work, double age_s) {
     return KVR_OK;
 }
 
-/* The new address for a saved one, or KVR_NOWHERE. */
-static kvr_address translate(const kvr_rank_reader *work, kvr_address saved) {
-    const kvr_slot *run = kvr_table_find(&work->runs, kvr_run_address(saved));
-    return run && kvr_offset(saved) < run->extra
-               ? work->places.items[run->value - 1 + kvr_offset(saved)]
-               : KVR_NOWHERE;
-}
-
-static kvr_status add_blocks(kvr_rank_reader *work, kvr_address parent, kvr_edge edge,
-                             kvr_reader hashes) {
-    if (!edge.identity || !KVR_RESERVE(work->places, work->places.count + KVR_RUN_BLOCKS)) {
-        return KVR_ENOMEM;
-    }
-    kvr_layout_note_shape(&work->rank->layout, edge.shape);
-    while (hashes.rest.size > 0) {
-        edge.hash = kvr_read_uint(&hashes, 8);
-        edge.followers = (uint32_t)(hashes.rest.size / 8);
-        parent = kvr_stock_add(work->stock, parent, &edge);
-        if (parent == KVR_NOWHERE) {
-            return KVR_ENOMEM;
-        }
-        work->places.items[work->places.count++] = parent;
-    }
-    return KVR_OK;
-}
-
-static kvr_status read_run(kvr_rank_reader *work) {
-    kvr_address saved = read_u32(work->in, 4);
-    kvr_address saved_parent = read_u32(work->in, 4);
-    kvr_edge edge = {.shape = read_u32(work->in, 4)};
-    uint32_t length = read_u32(work->in, 1);
-    kvr_reader hashes = {.rest = kvr_read_bytes(work->in, (size_t)length * 8)};
-    kvr_address parent = saved_parent ? translate(work, saved_parent) : work->rank->space->root;
-    uint32_t tokens = kvr_shape_tokens(edge.shape);
-    if (work->in->failed || parent == KVR_NOWHERE || length > KVR_RUN_BLOCKS || tokens == 0 ||
-        tokens > KVR_MAX_BLOCK_TOKENS || kvr_table_find(&work->runs, saved)) {
-        return KVR_EINVAL;
-    }
-    kvr_slot *run = kvr_table_insert(&work->runs, saved, (uint32_t)work->places.count + 1);
-    if (!run) {
-        return KVR_ENOMEM;
-    }
-    run->extra = length;
-    if (saved_parent) {
-        edge.identity = kvr_tree_run(&work->stock->tree, parent)->identity;
-        return add_blocks(work, parent, edge, hashes);
-    }
-    kvr_text lora_name = kvr_read_text(work->in);
-    edge.identity = kvr_identity_acquire(&work->stock->identities, work->rank->space, lora_name,
-                                         kvr_read_text(work->in));
-    kvr_status status = add_blocks(work, parent, edge, hashes);
-    if (edge.identity) {
-        kvr_identity_release(&work->stock->identities, edge.identity);
-    }
+static kvr_status read_node(kvr_rank_reader *work) {
+    kvr_shape shape = 0;
+    kvr_status status = kvr_node_read(&work->nodes, work->in, work->rank->model_tree, &shape);
+    kvr_layout_note_shape(&work->rank->layout, shape);
     return status;
 }
 
 static kvr_status read_entry(kvr_rank_reader *work) {
     uint64_t hash = kvr_read_uint(work->in, 8);
-    kvr_address saved = read_u32(work->in, 4);
+    kvr_block_ref saved = read_u32(work->in, 4);
     uint32_t placer = read_u32(work->in, 1);
     uint32_t rows = read_u32(work->in, 1);
-    kvr_address address = kvr_is_placed(saved) ? translate(work, saved) : saved;
-    if (address == KVR_NOWHERE || (address > KVR_OPAQUE && !kvr_is_placed(address)) ||
+    kvr_block_ref address = kvr_is_placed(saved) ? kvr_node_translate(&work->nodes, saved) : saved;
+    if (address == KVR_NO_BLOCK || (address > KVR_OPAQUE && !kvr_is_placed(address)) ||
         placer >= KVR_TIER_COUNT || rows == 0) {
         return KVR_EINVAL;
     }
-    kvr_shelf *shelf = work->rank->shelf;
-    kvr_entry *entry = kvr_shelf_enter(shelf, hash);
+    kvr_block_map *map = work->rank->block_map;
+    kvr_entry *entry = kvr_block_map_enter(map, hash);
     if (!entry) {
         return KVR_ENOMEM;
     }
     if (kvr_is_placed(address)) {
-        kvr_stock_pin(work->stock, address);
+        kvr_index_shared_pin(work->nodes.shared, address);
     }
-    kvr_shelf_place(shelf, entry, address, (kvr_tier)placer);
+    kvr_block_map_place(map, entry, address, (kvr_tier)placer);
     while (rows-- > 0) {
         uint32_t row = work->rows[read_u32(work->in, 1)];
         uint32_t copies = read_u32(work->in, 4);
         if (row == NO_ROW || copies == 0) {
             return KVR_EINVAL;
         }
-        if (!kvr_shelf_add_copies(shelf, entry, row, copies)) {
+        if (!kvr_block_map_add_copies(map, entry, row, copies)) {
             return KVR_ENOMEM;
         }
     }
@@ -166,14 +124,14 @@ static kvr_status read_entry(kvr_rank_reader *work) {
 static bool read_records(kvr_rank_reader *work) {
     for (size_t left = work->in->rest.size; left - work->in->rest.size < STEP_BYTES;) {
         uint32_t tag = read_u32(work->in, 1);
-        work->status = tag == KVR_TAG_RUN     ? read_run(work)
+        work->status = tag == KVR_TAG_NODE    ? read_node(work)
                        : tag == KVR_TAG_ENTRY ? read_entry(work)
                        : tag == KVR_TAG_END   ? KVR_OK
                                               : KVR_EINVAL;
-        kvr_shelf_weigh(work->rank->shelf);
+        kvr_block_map_weigh(work->rank->block_map);
         if (work->in->failed) {
             work->status = KVR_EINVAL;
-        } else if (kvr_stock_bytes(work->stock) > work->rank->index->max_bytes) {
+        } else if (kvr_index_shared_bytes(work->nodes.shared) > work->rank->index->max_bytes) {
             work->status = KVR_ELIMIT;
         }
         if (work->status != KVR_OK || tag == KVR_TAG_END) {
@@ -183,14 +141,8 @@ static bool read_records(kvr_rank_reader *work) {
     return true;
 }
 
-static void unpin(kvr_rank_reader *work, size_t count) {
-    for (count = KVR_MIN(count, work->places.count); count > 0; count--) {
-        kvr_stock_unpin(work->stock, work->places.items[--work->places.count]);
-    }
-}
-
 void kvr_rank_reader_begin(kvr_rank_reader *reader, kvr_rank *rank, kvr_reader *in, double age_s) {
-    *reader = (kvr_rank_reader){.rank = rank, .stock = &rank->index->stock, .in = in};
+    *reader = (kvr_rank_reader){.rank = rank, .nodes.shared = &rank->index->shared, .in = in};
     kvr_status status = kvr_rank_open(rank) ? read_layout(rank, in) : KVR_ENOMEM;
     reader->status = status == KVR_OK ? read_lanes(reader, age_s > 0 ? age_s : 0) : status;
     reader->reading = reader->status == KVR_OK;
@@ -199,16 +151,13 @@ void kvr_rank_reader_begin(kvr_rank_reader *reader, kvr_rank *rank, kvr_reader *
 bool kvr_rank_reader_step(kvr_rank_reader *reader) {
     if (reader->reading) {
         reader->reading = read_records(reader);
-    } else {
-        unpin(reader, STEP_PINS);
+        return true;
     }
-    return reader->reading || reader->places.count > 0;
+    return kvr_node_reader_release(&reader->nodes);
 }
 
 void kvr_rank_reader_free(kvr_rank_reader *reader) {
-    unpin(reader, reader->places.count);
-    free(reader->places.items);
-    kvr_table_free(&reader->runs);
+    kvr_node_reader_free(&reader->nodes);
     *reader = (kvr_rank_reader){0};
 }
 
@@ -223,12 +172,12 @@ void kvr_rank_take_over(kvr_rank *rank, kvr_rank *read) {
     }
     rank->recent_stores = read->recent_stores;
     rank->recent_orphans = read->recent_orphans;
-    rank->shelf = read->shelf;
-    for (size_t row = 0; row < rank->shelf->rows.count; row++) {
-        kvr_shelf_lane(rank->shelf, row)->rank = rank;
+    rank->block_map = read->block_map;
+    for (size_t row = 0; row < rank->block_map->rows.count; row++) {
+        kvr_block_map_lane(rank->block_map, row)->rank = rank;
     }
     read->layout = (kvr_layout){0};
-    read->shelf = NULL;
+    read->block_map = NULL;
     double due_s = kvr_rank_expire(rank);
     rank->index->next_expiry_s = KVR_MIN(rank->index->next_expiry_s, due_s);
     kvr_rank_refresh(rank);

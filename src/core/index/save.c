@@ -6,7 +6,7 @@
 #include "core/base/text.h"
 #include "core/index/saved.h"
 
-enum { STEP_BYTES = 64 << 10 }; /* of runs */
+enum { STEP_BYTES = 64 << 10 }; /* of nodes */
 
 static void write_layout(const kvr_rank *rank, kvr_buf *out) {
     const kvr_layout *layout = &rank->layout;
@@ -19,7 +19,14 @@ static void write_layout(const kvr_rank *rank, kvr_buf *out) {
         kvr_put_uint(out, group->sliding_window, 4);
         kvr_put_text(out, kvr_text_of(group->kind));
     }
-    for (int tier = 0; tier < KVR_TIER_COUNT; tier++) {
+    bool echoes = layout->echo == KVR_ECHO_YES;
+    uint32_t flags = echoes ? KVR_SAVED_ECHOES : 0;
+    flags |= echoes && !kvr_rank_has_untagged(rank) ? KVR_SAVED_ALL_TAGGED : 0;
+    flags |= layout->has_salts ? KVR_SAVED_HAS_SALTS : 0;
+    kvr_put_uint(out, 0, 4);
+    kvr_put_uint(out, flags, 4);
+    kvr_put_uint(out, 0, 1);
+    for (int tier = KVR_TIER_CPU; tier < KVR_TIER_COUNT; tier++) {
         kvr_put_uint(out, layout->chunking[tier].tokens, 4);
         kvr_put_uint(out, layout->chunking[tier].ends, 4);
         kvr_put_uint(out, layout->chunking[tier].stated, 1);
@@ -30,10 +37,10 @@ static void write_layout(const kvr_rank *rank, kvr_buf *out) {
 }
 
 static void write_lanes(const kvr_rank *rank, kvr_buf *out) {
-    size_t count = rank->shelf ? rank->shelf->rows.count : 0;
+    size_t count = rank->block_map ? rank->block_map->rows.count : 0;
     kvr_put_uint(out, count, 1);
     for (size_t row = 0; row < count; row++) {
-        const kvr_lane *lane = kvr_shelf_lane(rank->shelf, row);
+        const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         double age_ms = (rank->index->now_s - lane->born_s) * 1000 + 1;
         kvr_put_uint(out, lane->rank != NULL, 1);
         kvr_put_uint(out, lane->tier, 1);
@@ -43,53 +50,37 @@ static void write_lanes(const kvr_rank *rank, kvr_buf *out) {
     }
 }
 
-static void write_run(kvr_rank_saver *work, kvr_address address) {
-    const kvr_run *run = kvr_tree_run(&work->rank->index->stock.tree, address);
-    bool top = run->parent == work->rank->space->root;
-    kvr_put_uint(&work->out, KVR_TAG_RUN, 1);
-    kvr_put_uint(&work->out, address, 4);
-    kvr_put_uint(&work->out, top ? 0 : run->parent, 4);
-    kvr_put_uint(&work->out, run->shape, 4);
-    kvr_put_uint(&work->out, run->length, 1);
-    for (uint32_t i = 0; i < run->length; i++) {
-        kvr_put_uint(&work->out, run->hashes[i], 8);
-    }
-    if (top) {
-        kvr_put_text(&work->out, run->identity->lora_name);
-        kvr_put_text(&work->out, run->identity->cache_salt);
-    }
-}
-
-/* Writes the runs that lead to the entry, from the top, apart from those already written. Returns
+/* Writes the nodes that lead to the entry, from the top, apart from those already written. Returns
  * false if it stopped because the output had reached `max_size`. */
 static bool write_path(kvr_rank_saver *work, const kvr_entry *entry, size_t max_size) {
     work->path.count = 0;
-    for (kvr_address at = kvr_run_address(entry->value);
-         kvr_is_placed(at) && at != work->rank->space->root && !kvr_table_find(&work->runs, at);
-         at = kvr_run_address(kvr_tree_run(&work->rank->index->stock.tree, at)->parent)) {
+    for (kvr_block_ref at = kvr_node_block(entry->value);
+         kvr_is_placed(at) && at != work->rank->model_tree->root &&
+         !kvr_table_find(&work->nodes, at);
+         at = kvr_node_block(kvr_tree_node(&work->rank->index->shared.tree, at)->parent)) {
         if (work->out.size >= max_size) {
             return false;
         }
         work->out.failed |= !KVR_PUSH(work->path, at);
     }
     while (work->path.count > 0 && work->out.size < max_size) {
-        kvr_address at = work->path.items[--work->path.count];
-        work->out.failed |= !kvr_table_insert(&work->runs, at, 1);
-        write_run(work, at);
+        kvr_block_ref at = work->path.items[--work->path.count];
+        work->out.failed |= !kvr_table_insert(&work->nodes, at, 1);
+        kvr_node_write(&work->out, &work->rank->index->shared.tree, at);
     }
     return work->path.count == 0;
 }
 
-static uint32_t live_copies(const kvr_shelf *shelf, const kvr_entry *entry, uint32_t row) {
-    return kvr_shelf_lane(shelf, row)->rank ? kvr_shelf_copies(shelf, entry, row) : 0;
+static uint32_t live_copies(const kvr_block_map *map, const kvr_entry *entry, uint32_t row) {
+    return kvr_block_map_lane(map, row)->rank ? kvr_block_map_copies(map, entry, row) : 0;
 }
 
 /* Its path has been written. */
 static void write_entry(kvr_rank_saver *work, const kvr_entry *entry) {
-    const kvr_shelf *shelf = work->rank->shelf;
+    const kvr_block_map *map = work->rank->block_map;
     uint32_t rows = 0;
-    for (uint32_t row = 0; row < shelf->rows.count; row++) {
-        rows += live_copies(shelf, entry, row) > 0;
+    for (uint32_t row = 0; row < map->rows.count; row++) {
+        rows += live_copies(map, entry, row) > 0;
     }
     if (rows == 0) {
         return;
@@ -99,8 +90,8 @@ static void write_entry(kvr_rank_saver *work, const kvr_entry *entry) {
     kvr_put_uint(&work->out, entry->value, 4);
     kvr_put_uint(&work->out, kvr_entry_placer(entry), 1);
     kvr_put_uint(&work->out, rows, 1);
-    for (uint32_t row = 0; row < shelf->rows.count; row++) {
-        uint32_t copies = live_copies(shelf, entry, row);
+    for (uint32_t row = 0; row < map->rows.count; row++) {
+        uint32_t copies = live_copies(map, entry, row);
         if (copies > 0) {
             kvr_put_uint(&work->out, row, 1);
             kvr_put_uint(&work->out, copies, 4);
@@ -114,7 +105,7 @@ static bool is_done(const kvr_rank_saver *work, uint64_t hash) {
            kvr_table_find(&work->early, hash);
 }
 
-/* The first few segments of a rank lead to most of its runs, which take several steps. */
+/* The first few segments of a rank lead to most of its nodes, which take several steps. */
 static bool visit_for_path(void *context, kvr_entry *entry) {
     kvr_rank_saver *work = context;
     if (!work->is_behind && !is_done(work, entry->key)) {
@@ -134,8 +125,8 @@ static void write_early(kvr_rank_saver *work, uint64_t hash) {
     if (is_done(work, hash)) {
         return;
     }
-    const kvr_shelf *shelf = work->rank->shelf;
-    const kvr_entry *entry = shelf ? kvr_table_find(&shelf->entries, hash) : NULL;
+    const kvr_block_map *map = work->rank->block_map;
+    const kvr_entry *entry = map ? kvr_table_find(&map->entries, hash) : NULL;
     if (entry) {
         write_path(work, entry, SIZE_MAX);
         write_entry(work, entry);
@@ -172,17 +163,17 @@ void kvr_rank_saver_begin(kvr_rank_saver *saver, kvr_rank *rank) {
 }
 
 bool kvr_rank_saver_step(kvr_rank_saver *saver) {
-    kvr_shelf *shelf = saver->rank && !saver->out.failed ? saver->rank->shelf : NULL;
+    kvr_block_map *map = saver->rank && !saver->out.failed ? saver->rank->block_map : NULL;
     uint64_t cursor = saver->cursor;
     saver->step_end = saver->out.size + STEP_BYTES;
     saver->is_behind = false;
-    if (shelf) {
-        kvr_table_sweep(&shelf->entries, &(uint64_t){cursor}, visit_for_path, saver);
+    if (map) {
+        kvr_table_sweep(&map->entries, &(uint64_t){cursor}, visit_for_path, saver);
     }
     if (saver->is_behind) {
         return true;
     }
-    if (shelf && kvr_table_sweep(&shelf->entries, &cursor, visit, saver)) {
+    if (map && kvr_table_sweep(&map->entries, &cursor, visit, saver)) {
         saver->cursor = cursor;
         return true;
     }
@@ -194,7 +185,7 @@ bool kvr_rank_saver_step(kvr_rank_saver *saver) {
 void kvr_rank_saver_free(kvr_rank_saver *saver) {
     detach(saver);
     kvr_buf_free(&saver->out);
-    kvr_table_free(&saver->runs);
+    kvr_table_free(&saver->nodes);
     kvr_table_free(&saver->early);
     free(saver->path.items);
 }

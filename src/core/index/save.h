@@ -2,11 +2,11 @@
  *
  * A sweep writes the entries in the order of their table. An event that is about to touch a hash
  * that the sweep has not reached has it written first, and the sweep then skips it. An entry that
- * has not been written still pins its runs, so their addresses have not been used again.
+ * has not been written still pins its nodes, so their addresses have not been used again.
  *
  * Copies that go wholesale meanwhile, as in a clear, may be left out. None is ever added. */
-#ifndef KVR_INDEX_SAVE_H
-#define KVR_INDEX_SAVE_H
+#ifndef KVR_CORE_INDEX_SAVE_H
+#define KVR_CORE_INDEX_SAVE_H
 
 #include "core/base/buf.h"
 #include "core/index/rank.h"
@@ -17,16 +17,16 @@ typedef struct {
     kvr_link link;
     kvr_rank *rank; /* NULL once either has ended */
     uint64_t cursor;
-    kvr_table runs;  /* that have been written */
+    kvr_table nodes; /* that have been written */
     kvr_table early; /* hashes that were dealt with ahead of the sweep */
-    KVR_ARRAY(kvr_address) path;
-    size_t step_end; /* the size of `out` at which this step writes no more runs */
+    KVR_ARRAY(kvr_block_ref) path;
+    size_t step_end; /* the size of `out` at which this step writes no more nodes */
     bool is_behind;  /* it has left some for the next */
 } kvr_rank_saver;
 
 void kvr_rank_saver_begin(kvr_rank_saver *saver, kvr_rank *rank);
 
-/* Writes up to about a thousand entries, and 64 KB of runs. Returns true while more are left. */
+/* Writes up to about a thousand entries, and 64 KB of nodes. Returns true while more are left. */
 bool kvr_rank_saver_step(kvr_rank_saver *saver);
 
 void kvr_rank_saver_free(kvr_rank_saver *saver);

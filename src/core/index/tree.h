@@ -1,29 +1,29 @@
 /* tree.h: the radix tree of prompt prefixes, and who holds each block of it.
  *
- * A node is a run of up to 64 blocks, each known by the hash of its tokens. Runs are never split:
- * a branch may leave from any block, so a block's address never changes.
+ * A node holds up to 64 consecutive blocks, each known by the hash of its tokens. Nodes are never
+ * split: a branch may leave from any block, so a block's address never changes.
  *
- *     run 7   a b c d e f        address of c = 7 << 6 | 2
- *                 └─ run 9   x y
+ *     node 7  a b c d e f        address of c = 7 << 6 | 2
+ *                 └─ node 9   x y
  *
- * All blocks of a run have one shape. A child of another shape is a fork: another block size, or
- * a place inside a block, such as where a Mamba state was kept. A root is a run of no tokens. */
-#ifndef KVR_INDEX_TREE_H
-#define KVR_INDEX_TREE_H
+ * All blocks of a node have one shape. A child of another shape is a fork: another block size, or
+ * a place inside a block, such as where a Mamba state was kept. A root is a node with no tokens. */
+#ifndef KVR_CORE_INDEX_TREE_H
+#define KVR_CORE_INDEX_TREE_H
 
 #include "core/base/array.h"
 #include "core/base/hash.h"
 #include "core/base/table.h"
 #include "kvroute.h"
 
-typedef uint32_t kvr_address;
+typedef uint32_t kvr_block_ref;
 typedef struct kvr_identity kvr_identity;
 
 enum {
-    KVR_RUN_BLOCKS = 64,
-    KVR_CHUNK_RUNS = 512,
-    /* There is no run 0, so its addresses can stand for something else. */
-    KVR_NOWHERE = 0,
+    KVR_NODE_BLOCKS = 64,
+    KVR_CHUNK_NODES = 512,
+    /* There is no node 0, so its addresses can stand for something else. */
+    KVR_NO_BLOCK = 0,
     KVR_UNPLACED = 1, /* the prefix is not known yet */
     KVR_OPAQUE = 2    /* it covers more than text, and matches no prompt */
 };
@@ -58,9 +58,9 @@ typedef struct {
 } kvr_holder;
 
 typedef struct {
-    uint64_t offsets; /* where such children may leave the run */
+    uint64_t offsets; /* where such children may leave the node */
     kvr_shape shape;
-    uint32_t runs;
+    uint32_t nodes;
 } kvr_fork;
 
 typedef struct {
@@ -74,7 +74,7 @@ typedef struct {
             uint32_t capacity;
         } many;
     } holders;
-    kvr_address parent; /* in a free run, the next free one's number */
+    kvr_block_ref parent; /* in a free node, the next free one's number */
     kvr_shape shape;
     uint32_t start; /* tokens before its first block */
     uint32_t pins;  /* its children, and each use of one of its addresses */
@@ -84,16 +84,16 @@ typedef struct {
     uint16_t fork_count;
     uint8_t length;
     uint8_t capacity;
-} kvr_run;
+} kvr_node;
 
-/* Zeroed, it is empty. It holds no memory whenever it has no run. */
+/* Zeroed, it is empty. It holds no memory whenever it has no node. */
 typedef struct {
-    KVR_ARRAY(kvr_run *) chunks;
+    KVR_ARRAY(kvr_node *) chunks;
     kvr_table children;
-    uint32_t run_count;
-    uint32_t last_run;
-    uint32_t free_run;
-    size_t run_bytes;
+    uint32_t node_count;
+    uint32_t last_node;
+    uint32_t free_node;
+    size_t node_bytes;
 } kvr_tree;
 
 /* A block to add below some address. */
@@ -104,53 +104,68 @@ typedef struct {
     kvr_identity *identity;
 } kvr_edge;
 
-static inline bool kvr_is_placed(kvr_address address) {
-    return address >= KVR_RUN_BLOCKS;
+static inline bool kvr_is_placed(kvr_block_ref address) {
+    return address >= KVR_NODE_BLOCKS;
 }
 
-static inline uint32_t kvr_offset(kvr_address address) {
-    return address % KVR_RUN_BLOCKS;
+static inline uint32_t kvr_offset(kvr_block_ref address) {
+    return address % KVR_NODE_BLOCKS;
 }
 
-static inline kvr_run *kvr_tree_run(const kvr_tree *tree, kvr_address address) {
-    uint32_t number = address / KVR_RUN_BLOCKS;
-    return &tree->chunks.items[number / KVR_CHUNK_RUNS][number % KVR_CHUNK_RUNS];
+/* The first block of the node that holds `address`. */
+static inline kvr_block_ref kvr_node_block(kvr_block_ref address) {
+    return address - kvr_offset(address);
+}
+
+static inline kvr_node *kvr_tree_node(const kvr_tree *tree, kvr_block_ref address) {
+    uint32_t number = address / KVR_NODE_BLOCKS;
+    return &tree->chunks.items[number / KVR_CHUNK_NODES][number % KVR_CHUNK_NODES];
 }
 
 /* The length in tokens of the prefix that ends with this block. */
-static inline uint32_t kvr_tree_end(const kvr_tree *tree, kvr_address address) {
-    const kvr_run *run = kvr_tree_run(tree, address);
-    return run->start + (kvr_offset(address) + 1) * kvr_shape_tokens(run->shape);
+static inline uint32_t kvr_tree_end(const kvr_tree *tree, kvr_block_ref address) {
+    const kvr_node *node = kvr_tree_node(tree, address);
+    return node->start + (kvr_offset(address) + 1) * kvr_shape_tokens(node->shape);
 }
 
-static inline kvr_holder *kvr_run_holders(kvr_run *run) {
-    return run->has_many ? run->holders.many.items : &run->holders.one;
+static inline kvr_holder *kvr_node_holders(kvr_node *node) {
+    return node->has_many ? node->holders.many.items : &node->holders.one;
 }
 
 static inline size_t kvr_tree_bytes(const kvr_tree *tree) {
-    return tree->run_bytes + tree->children.bytes;
+    return tree->node_bytes + tree->children.bytes;
 }
 
-/* The first block of the run that branches from `parent`, or KVR_NOWHERE. */
-kvr_address kvr_tree_child(const kvr_tree *tree, kvr_address parent, kvr_shape shape,
-                           uint64_t hash);
+/* The first block of the node that branches from `parent`, or KVR_NO_BLOCK. */
+kvr_block_ref kvr_tree_child(const kvr_tree *tree, kvr_block_ref parent, kvr_shape shape,
+                             uint64_t hash);
 
-/* These two return an address that is pinned for the caller, or KVR_NOWHERE if there is no room.
+/* The block after `parent`, in its node or another, or KVR_NO_BLOCK. */
+kvr_block_ref kvr_tree_find(const kvr_tree *tree, kvr_block_ref parent, kvr_shape shape,
+                            uint64_t hash);
+
+/* The deepest block on the way to `address` that ends at or before `position`, or the root. */
+kvr_block_ref kvr_tree_ancestor(const kvr_tree *tree, kvr_block_ref address, uint32_t position);
+
+/* The deepest block on the way to both, or the root. They must have one root. */
+kvr_block_ref kvr_tree_common(const kvr_tree *tree, kvr_block_ref a, kvr_block_ref b);
+
+/* These two return an address that is pinned for the caller, or KVR_NO_BLOCK if there is no room.
  * The second finds the block if it is there already. */
-kvr_address kvr_tree_add_root(kvr_tree *tree);
-kvr_address kvr_tree_add(kvr_tree *tree, kvr_address parent, const kvr_edge *edge);
+kvr_block_ref kvr_tree_add_root(kvr_tree *tree);
+kvr_block_ref kvr_tree_add(kvr_tree *tree, kvr_block_ref parent, const kvr_edge *edge);
 
-static inline void kvr_tree_pin(kvr_tree *tree, kvr_address address) {
-    kvr_tree_run(tree, address)->pins++;
+static inline void kvr_tree_pin(kvr_tree *tree, kvr_block_ref address) {
+    kvr_tree_node(tree, address)->pins++;
 }
 
-/* A run goes with its last pin, and may take its ancestors along. */
-void kvr_tree_unpin(kvr_tree *tree, kvr_address address);
+/* A node goes with its last pin, and may take its ancestors along. */
+void kvr_tree_unpin(kvr_tree *tree, kvr_block_ref address);
 
 /* Marks a pinned block as held. KVR_EEXIST if the lane holds it already. */
-kvr_status kvr_tree_hold(kvr_tree *tree, kvr_address address, uint32_t lane, uint32_t stamp);
+kvr_status kvr_tree_hold(kvr_tree *tree, kvr_block_ref address, uint32_t lane, uint32_t stamp);
 
 /* Clears that mark, and gives the holder's stamp. False if there was no holder. */
-bool kvr_tree_drop(kvr_tree *tree, kvr_address address, uint32_t lane, uint32_t *stamp);
+bool kvr_tree_drop(kvr_tree *tree, kvr_block_ref address, uint32_t lane, uint32_t *stamp);
 
 #endif

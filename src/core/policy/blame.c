@@ -8,12 +8,12 @@
 enum { MAX_LEVELS = 32 };
 
 /* A line of the sandbox would mean nothing to a policy's author. */
-static const char *without_sandbox_place(const char *message) {
+static const char *without_sandbox_location(const char *message) {
     const char *space = strchr(message, ' ');
     return space && kvr_text_starts(kvr_text_of(message), KVR_SANDBOX_CHUNK) ? space + 1 : message;
 }
 
-static bool has_place(const char *message) {
+static bool has_location(const char *message) {
     const char *mark = strstr(message, ".lua:");
     return mark && mark < message + strcspn(message, " ");
 }
@@ -35,15 +35,15 @@ static const char *hint_for(const char *message) {
                     : "";
 }
 
-void kvr_blame(lua_State *lua, const char *message, const char *place, kvr_error *failure) {
-    message = without_sandbox_place(message);
+void kvr_blame(lua_State *lua, const char *message, const char *location, kvr_error *failure) {
+    message = without_sandbox_location(message);
     lua_Debug call;
-    if (has_place(message)) {
+    if (has_location(message)) {
         kvr_error_set(failure, "%s%s", message, hint_for(message));
     } else if (find_policy_line(lua, &call)) {
         kvr_error_set(failure, "%s:%d: %s", call.short_src, call.currentline, message);
     } else {
-        kvr_error_set(failure, "%s: %s", place, message);
+        kvr_error_set(failure, "%s: %s", location, message);
     }
 }
 

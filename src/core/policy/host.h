@@ -1,9 +1,10 @@
-/* host.h: what a policy can ask of the router: its log, its counters, headers and hashes. */
-#ifndef KVR_POLICY_HOST_H
-#define KVR_POLICY_HOST_H
+/* host.h: what a policy can ask of the router: its log, counters, buckets, headers and hashes. */
+#ifndef KVR_CORE_POLICY_HOST_H
+#define KVR_CORE_POLICY_HOST_H
 
 #include "core/base/log.h"
 #include "core/base/tally.h"
+#include "core/policy/buckets.h"
 #include "core/policy/frame.h"
 
 enum {
@@ -17,7 +18,7 @@ enum {
 typedef struct {
     kvr_frame frame;
     kvr_tally reasons; /* only to keep the gate's reasons alive */
-    bool muted;        /* lines are still formatted, so that a mistake in a format shows */
+    bool muted;        /* lines are still formatted, so that an error in a format shows */
     kvr_limiter lines[KVR_POLICY_LOG_LINES];
     uint64_t dropped_lines;
     kvr_policy_counter counters[KVR_MAX_POLICY_COUNTERS + 1];
@@ -28,10 +29,15 @@ typedef struct {
         uint32_t tokens;
         double hash;
     } prefixes[KVR_PREFIX_HASHES];
-    uint32_t prefix_count; /* set it to 0 for each request */
-} kvr_host;
+    const kvr_request_view *prefix_view; /* whose prefixes they are. Set it to NULL for each call */
+    uint32_t prefix_count;
+    kvr_scalar field;
+    kvr_token_buckets *buckets;
+    bool peeks;           /* it takes nothing from them */
+    double sample_wait_s; /* what kvroute.take answers while there are no buckets */
+} kvr_policy_host;
 
-void kvr_host_init(kvr_host *host);
-void kvr_host_free(kvr_host *host);
+void kvr_policy_host_init(kvr_policy_host *host);
+void kvr_policy_host_free(kvr_policy_host *host);
 
 #endif

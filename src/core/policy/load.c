@@ -15,12 +15,6 @@ static const uint64_t MOST_BYTES = UINT64_C(1) << 36;
 static const double MOST_S = 3600;
 static const double LINT_S = 20;
 
-const char *kvr_hook_name(kvr_hook hook) {
-    static const char *const names[] = {"gate",  "key",  "group", "weight",
-                                        "score", "pick", "finish"};
-    return (size_t)hook < KVR_COUNT(names) ? names[hook] : "unknown";
-}
-
 static kvr_status settle_options(kvr_policy_options *options, kvr_error *error) {
     options->memory_bytes = options->memory_bytes ? options->memory_bytes : DEFAULTS.memory_bytes;
     options->time_limit_s =
@@ -67,21 +61,28 @@ static bool lint(kvr_policy *policy) {
 }
 
 /* Runs the files and their hooks, then the files again, so that the samples leave no state. */
-static bool rehearse(kvr_policy *policy, bool strict) {
-    policy->rehearsing = true;
+static bool dry_run(kvr_policy *policy, bool strict) {
+    policy->in_dry_run = true;
     policy->host.muted = true;
     if (!start(policy, &policy->own)) {
         return false;
     }
     policy->own.vm.may_compile = false;
+    memcpy(policy->defined, policy->own.active, sizeof policy->defined);
+    policy->warning = policy->own.vm.warning;
+    kvr_error unused = {0};
     if (!kvr_policy_exercise(policy) || (strict && !lint(policy)) ||
-        kvr_strays_check(&policy->sources, strict, &policy->last_error) != KVR_OK) {
+        kvr_unused_files_check(&policy->sources, strict, &policy->last_error, &unused) != KVR_OK) {
         return false;
     }
-    policy->rehearsing = false;
+    const kvr_error *ignored = unused.message[0] ? &unused : &policy->own.vm.warning;
+    if (ignored->message[0] && !strict) { /* an ignored `accept` would let everything through */
+        kvr_log(KVR_LOG_WARN, "%s/%s", policy->sources.directory, ignored->message);
+    }
+    policy->in_dry_run = false;
     policy->sources.directory = NULL;
-    kvr_host_free(&policy->host);
-    kvr_host_init(&policy->host);
+    kvr_policy_host_free(&policy->host);
+    kvr_policy_host_init(&policy->host);
     return start(policy, &policy->own) && start(policy, &policy->shipped);
 }
 
@@ -103,7 +104,7 @@ static void report(const kvr_policy *policy, const char *directory, const char *
 
 static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy_options options,
                            bool strict, kvr_error *error) {
-    if (kvr_sources_read(&policy->sources, directory, error) != KVR_OK) {
+    if (kvr_policy_files_read(&policy->sources, directory, error) != KVR_OK) {
         return false;
     }
     if (policy->sources.files.count == 0 && !strict) { /* `kvroute check` has its own words */
@@ -113,12 +114,11 @@ static bool load_directory(kvr_policy *policy, const char *directory, kvr_policy
                               .sources = &policy->sources,
                               .folder = "",
                               .options = options};
-    if (!rehearse(policy, strict)) {
+    if (!dry_run(policy, strict)) {
         report(policy, directory, policy->last_error.message, error);
         return false;
     }
-    report(policy, directory, policy->doubt.message, &policy->doubt);
-    memcpy(policy->defined, policy->own.active, sizeof policy->defined);
+    report(policy, directory, policy->warning.message, &policy->warning);
     return true;
 }
 
@@ -133,7 +133,7 @@ static kvr_policy *load(const char *directory, const kvr_policy_options *options
         kvr_error_set(error, "out of memory");
         return NULL;
     }
-    kvr_host_init(&policy->host);
+    kvr_policy_host_init(&policy->host);
     bool loaded = start_shipped(policy, settled);
     if (!loaded) {
         kvr_error_set(error, "%s", policy->last_error.message);
@@ -144,8 +144,9 @@ static kvr_policy *load(const char *directory, const kvr_policy_options *options
     }
     policy->epoch_s = NAN;
     policy->random = settled.seed;
+    policy->generation = kvr_policy_next_generation();
     snprintf(policy->version, sizeof policy->version, "%016" PRIx64,
-             kvr_sources_digest(&policy->sources));
+             kvr_policy_files_digest(&policy->sources));
     return policy;
 }
 
@@ -159,26 +160,34 @@ kvr_policy *kvr_policy_load_strictly(const char *directory, const kvr_policy_opt
     return load(directory, options, true, error);
 }
 
-const char *kvr_policy_place(const kvr_policy *policy, kvr_hook hook) {
-    return policy->defined[hook] ? policy->own.vm.places[hook] : NULL;
+const char *kvr_policy_hook_location(const kvr_policy *policy, kvr_hook_id hook) {
+    return policy->defined[hook] ? policy->own.vm.locations[hook] : NULL;
 }
 
-const char *kvr_policy_doubt(const kvr_policy *policy) {
-    return policy->doubt.message[0] ? policy->doubt.message : NULL;
+const char *kvr_policy_warning(const kvr_policy *policy) {
+    return policy->warning.message[0] ? policy->warning.message : NULL;
 }
 
 void kvr_policy_free(kvr_policy *policy) {
     if (policy) {
         kvr_vm_close(&policy->own.vm);
         kvr_vm_close(&policy->shipped.vm);
-        kvr_sources_free(&policy->sources);
-        kvr_host_free(&policy->host);
+        kvr_policy_files_free(&policy->sources);
+        kvr_policy_host_free(&policy->host);
         free(policy);
     }
 }
 
 const char *kvr_policy_version(const kvr_policy *policy) {
     return policy->version;
+}
+
+uint64_t kvr_policy_generation(const kvr_policy *policy) {
+    return policy->generation;
+}
+
+uint64_t kvr_policy_slow_warnings(const kvr_policy *policy) {
+    return policy->slow_warnings;
 }
 
 void kvr_policy_get_info(kvr_policy *policy, kvr_policy_info *info) {
@@ -193,4 +202,16 @@ void kvr_policy_get_info(kvr_policy *policy, kvr_policy_info *info) {
         info->defined[hook] = policy->defined[hook];
         info->set_aside[hook] = policy->defined[hook] && !policy->own.active[hook];
     }
+}
+
+bool kvr_policy_get_hook(const kvr_policy *policy, uint32_t hook, kvr_hook_info *info) {
+    if (hook >= KVR_ALL_HOOKS) {
+        return false;
+    }
+    *info = (kvr_hook_info){.name = kvr_hook_list[hook].name,
+                            .file = kvr_hook_list[hook].file,
+                            .errors = policy->errors[hook],
+                            .defined = policy->defined[hook],
+                            .set_aside = policy->defined[hook] && !policy->own.active[hook]};
+    return true;
 }

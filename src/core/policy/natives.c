@@ -6,7 +6,9 @@
 #include <stdio.h>
 
 #include "core/base/assets.h"
+#include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/policy/watched.h"
 
 enum { MAX_C_STACK_BYTES = 256 << 10, MAX_SUGGESTIONS = 64 };
 
@@ -24,7 +26,7 @@ static int read_source(lua_State *lua) {
     const char *name = luaL_checkstring(lua, 1);
     kvr_text content;
     kvr_error error;
-    kvr_status status = kvr_sources_get(vm->sources, name, &content, &error);
+    kvr_status status = kvr_policy_files_get(vm->sources, name, &content, &error);
     if (status == KVR_OK) {
         snprintf(vm->loading, sizeof vm->loading, "%s:1", name);
         lua_pushlstring(lua, content.data, content.size);
@@ -36,6 +38,12 @@ static int read_source(lua_State *lua) {
     }
     lua_pushstring(lua, error.message);
     return lua_error(lua);
+}
+
+/* warn(message): notes what may be an error, but does not stop the load. */
+static int warn(lua_State *lua) {
+    kvr_error_set(&vm_of(lua)->warning, "%s", luaL_checkstring(lua, 1));
+    return 0;
 }
 
 /* suggest(word, names): the name that `word` probably misspells, or nil. */
@@ -95,12 +103,33 @@ static void set_number(lua_State *lua, const char *name, double number) {
     lua_setfield(lua, -2, name);
 }
 
+/* A list of { name, file, later }, where `later` marks the hooks that release 0.1.0 lacked. */
+static void push_hook_list(lua_State *lua) {
+    lua_createtable(lua, KVR_ALL_HOOKS, 0);
+    for (int hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        lua_createtable(lua, 0, 3);
+        lua_pushstring(lua, kvr_hook_list[hook].name);
+        lua_setfield(lua, -2, "name");
+        lua_pushstring(lua, kvr_hook_list[hook].file);
+        lua_setfield(lua, -2, "file");
+        lua_pushboolean(lua, hook >= KVR_HOOK_COUNT);
+        lua_setfield(lua, -2, "later");
+        lua_rawseti(lua, -2, hook + 1);
+    }
+}
+
 /* The module "kvroute.sandbox.natives". */
 static void register_natives(lua_State *lua, kvr_vm *vm) {
-    luaL_register(lua, "kvroute.sandbox.natives", (luaL_Reg[]){{"suggest", suggest}, {0}});
+    luaL_register(lua, "kvroute.sandbox.natives",
+                  (luaL_Reg[]){{"suggest", suggest}, {"on_trace", kvr_watched_on_trace}, {0}});
     lua_pushlightuserdata(lua, vm);
     lua_pushcclosure(lua, read_source, 1);
     lua_setfield(lua, -2, "read");
+    lua_pushlightuserdata(lua, vm);
+    lua_pushcclosure(lua, warn, 1);
+    lua_setfield(lua, -2, "warn");
+    push_hook_list(lua);
+    lua_setfield(lua, -2, "hooks");
     lua_pushlightuserdata(lua, vm->frame);
     lua_setfield(lua, -2, "frame");
     lua_pushstring(lua, vm->folder);
@@ -108,7 +137,7 @@ static void register_natives(lua_State *lua, kvr_vm *vm) {
     set_number(lua, "seed", (double)(vm->options.seed % (UINT64_C(1) << 53)));
     set_number(lua, "layout",
                sizeof(kvr_frame) + sizeof(kvr_candidate) + sizeof(kvr_event) + sizeof(kvr_request) +
-                   sizeof(kvr_question) + sizeof(kvr_ending));
+                   sizeof(kvr_request_view) + sizeof(kvr_outcome_view) + sizeof(kvr_worker_facts));
     lua_pop(lua, 1);
 }
 

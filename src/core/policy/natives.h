@@ -1,6 +1,6 @@
 /* natives.h: sets a new Lua state up as a sandbox, and gives it the C functions that it needs. */
-#ifndef KVR_POLICY_NATIVES_H
-#define KVR_POLICY_NATIVES_H
+#ifndef KVR_CORE_POLICY_NATIVES_H
+#define KVR_CORE_POLICY_NATIVES_H
 
 #include "core/policy/vm.h"
 

@@ -11,21 +11,19 @@
 #include "core/base/hash.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/policy/hook_list.h"
 
 static const char SHIPPED[] = "default/";
 static const char LIBRARY[] = "library:";
 static const char LIBRARY_FOLDER[] = "library/";
 static const char LIBRARY_ASSETS[] = "policies/library/";
 
-const char *const kvr_hook_files[KVR_HOOK_FILE_COUNT] = {"gate.lua", "key.lua", "weight.lua",
-                                                         "score.lua"};
-
 static bool ends_with(const char *name, const char *suffix) {
     size_t size = strlen(name);
     return size >= strlen(suffix) && strcmp(name + size - strlen(suffix), suffix) == 0;
 }
 
-kvr_source *kvr_sources_find(const kvr_sources *sources, const char *name) {
+kvr_policy_file *kvr_policy_files_find(const kvr_policy_files *sources, const char *name) {
     for (size_t i = 0; i < sources->files.count; i++) {
         if (strcmp(sources->files.items[i].name, name) == 0) {
             return &sources->files.items[i];
@@ -41,8 +39,9 @@ static kvr_text shipped(const char *name) {
 }
 
 /* Takes `content` over. */
-static kvr_status add(kvr_sources *sources, const char *name, kvr_buf content, kvr_error *error) {
-    kvr_source file = {kvr_text_dup(kvr_text_of(name)), content, false};
+static kvr_status add(kvr_policy_files *sources, const char *name, kvr_buf content,
+                      kvr_error *error) {
+    kvr_policy_file file = {kvr_text_dup(kvr_text_of(name)), content, false};
     if (!file.name || content.failed || !KVR_PUSH(sources->files, file)) {
         free(file.name);
         kvr_buf_free(&content);
@@ -51,7 +50,7 @@ static kvr_status add(kvr_sources *sources, const char *name, kvr_buf content, k
     return KVR_OK;
 }
 
-static kvr_status read_file(kvr_sources *sources, const char *name, kvr_error *error) {
+static kvr_status read_file(kvr_policy_files *sources, const char *name, kvr_error *error) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", sources->directory, name);
     struct stat about;
@@ -98,7 +97,7 @@ static kvr_status refuse_library_name(const char *name, kvr_error *error) {
     return KVR_ENOTFOUND;
 }
 
-static kvr_status read_library(kvr_sources *sources, const char *name, kvr_error *error) {
+static kvr_status read_library(kvr_policy_files *sources, const char *name, kvr_error *error) {
     kvr_status status = KVR_OK;
     for (size_t i = 0; i < kvr_asset_count && status == KVR_OK; i++) {
         kvr_text folder = library_folder(&kvr_assets[i]);
@@ -122,7 +121,8 @@ static bool is_wanted(const char *name) {
            ends_with(name, ".lua.txt");
 }
 
-kvr_status kvr_sources_read(kvr_sources *sources, const char *directory, kvr_error *error) {
+kvr_status kvr_policy_files_read(kvr_policy_files *sources, const char *directory,
+                                 kvr_error *error) {
     if (kvr_text_starts(kvr_text_of(directory), LIBRARY)) {
         return read_library(sources, directory + strlen(LIBRARY), error);
     }
@@ -142,25 +142,25 @@ kvr_status kvr_sources_read(kvr_sources *sources, const char *directory, kvr_err
     return status;
 }
 
-void kvr_sources_free(kvr_sources *sources) {
+void kvr_policy_files_free(kvr_policy_files *sources) {
     for (size_t i = 0; i < sources->files.count; i++) {
         free(sources->files.items[i].name);
         kvr_buf_free(&sources->files.items[i].content);
     }
     free(sources->files.items);
-    *sources = (kvr_sources){0};
+    *sources = (kvr_policy_files){0};
 }
 
-kvr_status kvr_sources_get(kvr_sources *sources, const char *name, kvr_text *content,
-                           kvr_error *error) {
-    if (sources->directory && strchr(name, '/') && !kvr_sources_find(sources, name)) {
+kvr_status kvr_policy_files_get(kvr_policy_files *sources, const char *name, kvr_text *content,
+                                kvr_error *error) {
+    if (sources->directory && strchr(name, '/') && !kvr_policy_files_find(sources, name)) {
         kvr_error cause;
         kvr_status status = read_file(sources, name, &cause);
         if (status != KVR_OK && status != KVR_ENOTFOUND) {
             return kvr_fail(error, status, "%s", cause.message);
         }
     }
-    kvr_source *file = kvr_sources_find(sources, name);
+    kvr_policy_file *file = kvr_policy_files_find(sources, name);
     *content = (kvr_text){0};
     if (file) {
         file->used = true;
@@ -178,15 +178,16 @@ static uint64_t digest_file(const char *name, kvr_text content) {
 }
 
 /* A sum, so that the order of a directory's entries does not matter. */
-uint64_t kvr_sources_digest(const kvr_sources *sources) {
+uint64_t kvr_policy_files_digest(const kvr_policy_files *sources) {
     uint64_t digest = 0;
     for (size_t i = 0; i < sources->files.count; i++) {
-        const kvr_source *file = &sources->files.items[i];
+        const kvr_policy_file *file = &sources->files.items[i];
         digest += digest_file(file->name, kvr_buf_text(&file->content));
     }
-    for (size_t i = 0; i < KVR_HOOK_FILE_COUNT; i++) {
-        if (!kvr_sources_find(sources, kvr_hook_files[i])) {
-            digest += digest_file(kvr_hook_files[i], shipped(kvr_hook_files[i]));
+    for (kvr_hook_id hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        const char *name = kvr_hook_list[hook].file;
+        if (kvr_hook_opens_file(hook) && !kvr_policy_files_find(sources, name)) {
+            digest += digest_file(name, shipped(name));
         }
     }
     return digest;

@@ -2,18 +2,16 @@
 
 #include <lauxlib.h>
 #include <luajit.h>
-#include <stdatomic.h>
 #include <stdio.h>
 
-#include "core/base/log.h"
 #include "core/base/status.h"
 #include "core/policy/blame.h"
 #include "core/policy/natives.h"
 #include "core/policy/watched.h"
 
 /* The stack keeps these between calls, so that a call looks nothing up. */
-enum { HANDLER = 1, START, FIRST_HOOK, FIRST_PLACE = FIRST_HOOK + KVR_HOOK_COUNT };
-enum { KEPT = FIRST_PLACE - 1 };
+enum { HANDLER = 1, START, FIRST_HOOK, FIRST_LOCATION = FIRST_HOOK + KVR_ALL_HOOKS };
+enum { KEPT = FIRST_LOCATION - 1 };
 
 /* With no watchdog there is no clock, so time is counted in steps of 1,000 instructions. */
 enum { STEP_INSTRUCTIONS = 1000, STEPS_PER_S = 400000 };
@@ -27,14 +25,15 @@ static void describe_overrun(const kvr_vm *vm, char *message, size_t size) {
 
 static void lose_to_memory(kvr_vm *vm) {
     kvr_error_set(&vm->failure, "%s: ran past the memory limit of %g MiB; does a table only grow?",
-                  vm->place, (double)vm->options.memory_bytes / (1 << 20));
+                  vm->location, (double)vm->options.memory_bytes / (1 << 20));
     vm->verdict = KVR_RUN_LOST;
 }
 
 static void lose_to_time(kvr_vm *vm) {
     char overrun[64];
     describe_overrun(vm, overrun, sizeof overrun);
-    kvr_error_set(&vm->failure, "%s: %s, in an endless loop or a slow pattern", vm->place, overrun);
+    kvr_error_set(&vm->failure, "%s: %s, in an endless loop or a slow pattern", vm->location,
+                  overrun);
     vm->verdict = KVR_RUN_LOST;
 }
 
@@ -45,7 +44,7 @@ static void interrupt(lua_State *lua, lua_Debug *unused) {
     if (vm->verdict == KVR_RUN_OK) {
         char overrun[64];
         describe_overrun(vm, overrun, sizeof overrun);
-        kvr_blame(lua, overrun, vm->place, &vm->failure);
+        kvr_blame(lua, overrun, vm->location, &vm->failure);
         vm->verdict = KVR_RUN_RUNAWAY;
     }
     lua_pushnil(lua);
@@ -73,7 +72,7 @@ static int on_error(lua_State *lua) {
     if (vm->verdict == KVR_RUN_OK) {
         bool is_text = lua_type(lua, 1) == LUA_TSTRING;
         const char *message = is_text ? lua_tostring(lua, 1) : "raised an error that is no string";
-        kvr_blame(lua, message, vm->place, &vm->failure);
+        kvr_blame(lua, message, vm->location, &vm->failure);
         vm->verdict = strstr(message, "stack overflow") ? KVR_RUN_RUNAWAY : KVR_RUN_FAILED;
     }
     return 1;
@@ -91,7 +90,7 @@ void kvr_vm_flush(kvr_vm *vm) {
 }
 
 /* Compiled code runs no hook, so it is safe only with both the watchdog and the arena. */
-static void suit_thread(kvr_vm *vm) {
+static void set_jit_mode(kvr_vm *vm) {
     bool watched = kvr_watchdog_is_armed();
     bool compiles = watched && vm->arena && vm->may_compile;
     if (compiles != vm->compiles) {
@@ -107,7 +106,7 @@ static void suit_thread(kvr_vm *vm) {
 
 /* With no arena its memory is leaked. Its machine code always is, at about 8 KB. */
 static void abandon(kvr_vm *vm) {
-    kvr_arena_free(vm->arena);
+    kvr_vm_arena_free(vm->arena);
     vm->arena = NULL;
     vm->lua = NULL;
 }
@@ -121,7 +120,7 @@ static void settle_failure(kvr_vm *vm, int status) {
     if (status == LUA_ERRMEM) {
         lose_to_memory(vm);
     } else if (vm->verdict == KVR_RUN_OK) { /* there was no room to run the handler */
-        kvr_error_set(&vm->failure, "%s: stack overflow", vm->place);
+        kvr_error_set(&vm->failure, "%s: stack overflow", vm->location);
         vm->verdict = KVR_RUN_RUNAWAY;
     }
     if (vm->verdict == KVR_RUN_LOST) {
@@ -130,17 +129,19 @@ static void settle_failure(kvr_vm *vm, int status) {
 }
 
 /* Leaves the results on the stack. */
-static kvr_run run(kvr_vm *vm, int function, int results, const char *place) {
-    suit_thread(vm);
+static kvr_call_result run(kvr_vm *vm, int function, int results, const char *location) {
+    set_jit_mode(vm);
     running = vm;
-    vm->place = place;
+    vm->location = location;
     vm->stack_top = (uintptr_t)__builtin_frame_address(0);
     vm->verdict = KVR_RUN_OK;
     lua_pushvalue(vm->lua, function);
     int status;
     if (vm->watched) {
         status = kvr_watched_pcall(vm->lua, results, vm->options.time_limit_s, interrupt);
+        vm->sampled_s = kvr_watched_sample_s();
     } else {
+        vm->sampled_s = 0;
         vm->steps_left = (int64_t)(vm->options.time_limit_s * STEPS_PER_S);
         status = lua_pcall(vm->lua, 0, results, HANDLER);
     }
@@ -156,9 +157,9 @@ static kvr_run run(kvr_vm *vm, int function, int results, const char *place) {
     return vm->verdict;
 }
 
-kvr_run kvr_vm_call(kvr_vm *vm, kvr_hook hook) {
+kvr_call_result kvr_vm_call(kvr_vm *vm, kvr_hook_id hook) {
     lua_settop(vm->lua, KEPT);
-    if (run(vm, FIRST_HOOK + (int)hook, 1, vm->places[hook]) == KVR_RUN_OK) {
+    if (run(vm, FIRST_HOOK + (int)hook, 1, vm->locations[hook]) == KVR_RUN_OK) {
         vm->text.data = lua_tolstring(vm->lua, -1, &vm->text.size);
     }
     return vm->verdict;
@@ -173,31 +174,8 @@ static int boot(lua_State *lua) {
     return 0;
 }
 
-static void warn_of_slowness(void) {
-    static atomic_flag warned = ATOMIC_FLAG_INIT;
-    if (kvr_watchdog_is_armed() && !atomic_flag_test_and_set(&warned)) {
-        kvr_log(KVR_LOG_WARN, "this LuaJIT cannot cap a policy's memory exactly, so policies run "
-                              "slowly, with the JIT off; use a build of 2020 or later");
-    }
-}
-
-static lua_State *new_state(kvr_vm *vm) {
-    vm->arena = kvr_arena_new(vm->options.memory_bytes);
-    if (!vm->arena) {
-        return NULL;
-    }
-    lua_State *lua = lua_newstate(kvr_arena_resize, vm->arena);
-    if (!lua) { /* builds without GC64 insist on their own allocator */
-        kvr_arena_free(vm->arena);
-        vm->arena = NULL;
-        lua = luaL_newstate();
-        warn_of_slowness();
-    }
-    return lua;
-}
-
 static bool open_vm(kvr_vm *vm) {
-    vm->lua = new_state(vm);
+    vm->lua = kvr_vm_arena_new_state(vm->options.memory_bytes, &vm->arena);
     if (!vm->lua || lua_cpcall(vm->lua, boot, vm) != 0) {
         kvr_error_set(&vm->failure, "cannot start Lua: %s",
                       vm->lua ? lua_tostring(vm->lua, -1) : "out of memory");
@@ -219,13 +197,13 @@ bool kvr_vm_start(kvr_vm *vm) {
         return false;
     }
     lua_settop(vm->lua, START);
-    if (run(vm, START, 2 * KVR_HOOK_COUNT, vm->loading) != KVR_RUN_OK) {
+    if (run(vm, START, 2 * KVR_ALL_HOOKS, vm->loading) != KVR_RUN_OK) {
         return false;
     }
-    for (int hook = 0; hook < KVR_HOOK_COUNT; hook++) {
-        const char *place = lua_tostring(vm->lua, FIRST_PLACE + hook);
-        vm->defined[hook] = place != NULL;
-        snprintf(vm->places[hook], sizeof vm->places[hook], "%s", place ? place : "");
+    for (int hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        const char *location = lua_tostring(vm->lua, FIRST_LOCATION + hook);
+        vm->defined[hook] = location != NULL;
+        snprintf(vm->locations[hook], sizeof vm->locations[hook], "%s", location ? location : "");
     }
     vm->may_compile = true;
     return true;

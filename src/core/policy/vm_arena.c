@@ -1,6 +1,8 @@
 #include "core/policy/vm_arena.h"
 
-#include <stdbool.h>
+#include <lauxlib.h>
+#include <lualib.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,7 +18,7 @@ typedef struct spare {
     struct spare *next;
 } spare;
 
-struct kvr_arena {
+struct kvr_vm_arena {
     _Alignas(GRAIN) size_t size;
     size_t used; /* nothing past this offset has been handed out yet */
     spare *spares[CLASS_COUNT];
@@ -36,19 +38,19 @@ static size_t size_of(unsigned class) {
                                  : (size_t)(class % 4 + 5) << (class / 4 + 3);
 }
 
-static void *pop(kvr_arena *arena, unsigned class) {
+static void *pop(kvr_vm_arena *arena, unsigned class) {
     spare *block = arena->spares[class];
     arena->spares[class] = block->next;
     return block;
 }
 
-static void push(kvr_arena *arena, void *block, unsigned class) {
+static void push(kvr_vm_arena *arena, void *block, unsigned class) {
     *(spare *)block = (spare){arena->spares[class]};
     arena->spares[class] = block;
 }
 
 /* Keeps the first block of class `kept`, and files the rest in the largest pieces that fit. */
-static void trim(kvr_arena *arena, char *block, unsigned class, unsigned kept) {
+static void trim(kvr_vm_arena *arena, char *block, unsigned class, unsigned kept) {
     for (size_t at = size_of(kept), end = size_of(class); at < end;) {
         unsigned piece = class_of(end - at + 1) - 1;
         push(arena, block + at, piece);
@@ -56,7 +58,7 @@ static void trim(kvr_arena *arena, char *block, unsigned class, unsigned kept) {
     }
 }
 
-static void *take(kvr_arena *arena, unsigned class) {
+static void *take(kvr_vm_arena *arena, unsigned class) {
     if (arena->spares[class]) {
         return pop(arena, class);
     }
@@ -75,8 +77,8 @@ static void *take(kvr_arena *arena, unsigned class) {
     return NULL;
 }
 
-void *kvr_arena_resize(void *context, void *block, size_t old_size, size_t new_size) {
-    kvr_arena *arena = context;
+void *kvr_vm_arena_resize(void *context, void *block, size_t old_size, size_t new_size) {
+    kvr_vm_arena *arena = context;
     if (new_size == 0) {
         if (block) {
             push(arena, block, class_of(old_size));
@@ -125,8 +127,8 @@ static void *map_low(size_t size) {
     return NULL;
 }
 
-kvr_arena *kvr_arena_new(size_t size) {
-    kvr_arena *arena = size > sizeof *arena ? map_low(size) : NULL;
+kvr_vm_arena *kvr_vm_arena_new(size_t size) {
+    kvr_vm_arena *arena = size > sizeof *arena ? map_low(size) : NULL;
     if (arena) {
         madvise(arena, size, MADV_NOHUGEPAGE); /* most VMs need a tenth of a huge page */
         arena->size = size;
@@ -135,8 +137,44 @@ kvr_arena *kvr_arena_new(size_t size) {
     return arena;
 }
 
-void kvr_arena_free(kvr_arena *arena) {
+void kvr_vm_arena_free(kvr_vm_arena *arena) {
     if (arena) {
         munmap(arena, arena->size);
     }
+}
+
+static bool has_gc64;
+
+/* Trying an allocator would tell too, but then LuaJIT prints a complaint into the log. */
+static void ask_for_gc64(void) {
+    lua_State *lua = luaL_newstate();
+    if (lua) {
+        luaL_openlibs(lua);
+        has_gc64 =
+            !luaL_dostring(lua, "return require('ffi').abi('gc64')") && lua_toboolean(lua, -1);
+        lua_close(lua);
+    }
+}
+
+bool kvr_vm_arena_is_supported(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, ask_for_gc64);
+    return has_gc64;
+}
+
+lua_State *kvr_vm_arena_new_state(size_t size, kvr_vm_arena **arena) {
+    *arena = NULL;
+    if (kvr_vm_arena_is_supported()) {
+        *arena = kvr_vm_arena_new(size);
+        if (!*arena) {
+            return NULL;
+        }
+        lua_State *lua = lua_newstate(kvr_vm_arena_resize, *arena);
+        if (lua) {
+            return lua;
+        }
+        kvr_vm_arena_free(*arena);
+        *arena = NULL;
+    }
+    return luaL_newstate();
 }

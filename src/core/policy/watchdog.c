@@ -1,5 +1,4 @@
-#include "core/policy/watchdog.h"
-
+/* watchdog.c: the timer that stops a runaway policy, and so lets policies be compiled. */
 #include <errno.h>
 #include <link.h>
 #include <pthread.h>
@@ -9,6 +8,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "core/base/array.h"
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/policy/watched.h"
@@ -21,6 +21,15 @@
  * the call in progress is the one that it saw before. */
 enum { TICK_NS = 5000000, RETRY_NS = 100000, MAX_RANGES = 512 };
 static const double GRACE_S = 0.004;
+/* A thread that runs gets a tick at least this often. A longer gap on its CPU clock is a stall of
+ * the machine, as when a hypervisor pages memory in, and no fault of the policy's. */
+static const double LONGEST_GAP_S = 0.01;
+
+/* What a call has cost, as the ticks saw it. */
+typedef struct {
+    double spent_s; /* since the first tick */
+    int ticks;
+} call_cost;
 
 static _Thread_local struct {
     bool armed;
@@ -30,8 +39,10 @@ static _Thread_local struct {
     lua_State *volatile lua; /* NULL between calls */
     volatile lua_Hook interrupt;
     volatile double limit_s;
-    volatile double seen_s; /* when a tick first saw this call, or 0 */
+    volatile double seen_s; /* when a tick last saw this call, or 0 */
     volatile bool interrupted;
+    volatile call_cost cost;
+    call_cost before_trace;
 } watch;
 
 /* Code that may hold a lock, or be halfway through changing what outlives the VM: all but LuaJIT,
@@ -76,13 +87,12 @@ static bool may_jump_from(const ucontext_t *context) {
 
 static void inspect_call(const ucontext_t *context) {
     double now_s = kvr_cpu_s();
-    if (watch.seen_s == 0) {
-        watch.seen_s = now_s;
-    }
-    double overdue_s = now_s - watch.seen_s - watch.limit_s;
+    watch.cost.spent_s += watch.seen_s == 0 ? 0 : KVR_MIN(now_s - watch.seen_s, LONGEST_GAP_S);
+    watch.seen_s = now_s;
+    double overdue_s = watch.cost.spent_s - watch.limit_s;
     if (!watch.interrupted && overdue_s >= 0) {
         watch.interrupted = true;
-        watch.seen_s = now_s - watch.limit_s;
+        watch.cost.spent_s = watch.limit_s;
         lua_sethook(watch.lua, watch.interrupt, LUA_MASKCOUNT, 1); /* made for signal handlers */
     } else if (overdue_s >= GRACE_S) {
         if (may_jump_from(context)) {
@@ -94,8 +104,8 @@ static void inspect_call(const ucontext_t *context) {
 
 static void on_tick(int signal, siginfo_t *info, void *context) {
     (void)signal;
-    (void)info;
     if (watch.lua) {
+        watch.cost.ticks += 1 + info->si_overrun;
         int saved = errno;
         inspect_call(context);
         errno = saved;
@@ -132,6 +142,10 @@ static bool make_timers(void) {
 }
 
 bool kvr_watchdog_arm(void) {
+#ifdef __SANITIZE_THREAD__
+    return false; /* it delays a signal until the next libc call, which an endless loop never makes
+                   */
+#endif
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install);
     unblock_ticks();
@@ -167,9 +181,25 @@ int kvr_watched_pcall(lua_State *lua, int results, double limit_s, lua_Hook inte
     watch.interrupt = interrupt;
     watch.limit_s = limit_s;
     watch.seen_s = 0;
+    watch.cost = watch.before_trace = (call_cost){0};
     watch.interrupted = false;
     watch.lua = lua;
     int status = lua_pcall(lua, 0, results, 1);
     watch.lua = NULL;
     return status;
+}
+
+/* An attempt is forgiven only once it ends, since the policy's code runs while it is recorded. */
+int kvr_watched_on_trace(lua_State *lua) {
+    const char *event = lua_tostring(lua, 1);
+    if (strcmp(event, "start") == 0) {
+        watch.before_trace = watch.cost;
+    } else if (strcmp(event, "flush") != 0 && !watch.interrupted) {
+        watch.cost = watch.before_trace;
+    }
+    return 0;
+}
+
+double kvr_watched_sample_s(void) {
+    return watch.cost.ticks * (TICK_NS * 1e-9);
 }

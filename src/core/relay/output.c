@@ -67,7 +67,7 @@ static kvr_text cut_keys(kvr_output *output, kvr_cutter *cutter, uint32_t start,
     size_t size = (size_t)(cutter->keys.at - first);
     uint32_t count = htobe32(end - start);
     uint8_t *list = kvr_output_take(output, 1 + sizeof count + size, 1);
-    if (!list || cutter->keys.mistake) {
+    if (!list || cutter->keys.error) {
         return (kvr_text){0};
     }
     list[0] = ARRAY32_TAG;

@@ -1,7 +1,7 @@
 /* output.h: the events that the relay has to publish for one batch. Zeroed, it is empty.
  * Running out of memory sets `failed`, so writers check once, at the end. */
-#ifndef KVR_RELAY_OUTPUT_H
-#define KVR_RELAY_OUTPUT_H
+#ifndef KVR_CORE_RELAY_OUTPUT_H
+#define KVR_CORE_RELAY_OUTPUT_H
 
 #include "core/base/arena.h"
 #include "core/base/array.h"

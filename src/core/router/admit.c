@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/base/text.h"
+#include "core/learn/learn.h"
 #include "core/router/roster.h"
 #include "core/router/worker.h"
 
@@ -37,7 +38,7 @@ static const char *screen(const kvr_router *router, kvr_change *change) {
     if (!find_tier(router, change)) {
         return "unknown_medium";
     }
-    if (kvr_event_flaw(event)) {
+    if (kvr_event_error(event)) {
         change->action = is_store ? KVR_DO_NOTHING : KVR_DO_EMPTY;
         return is_store ? "malformed_store" : "malformed_removal";
     }
@@ -48,7 +49,7 @@ static const char *screen(const kvr_router *router, kvr_change *change) {
 static void warn(kvr_worker *worker, kvr_limiter *limiter, const kvr_change *change, bool gated,
                  const char *reason) {
     const kvr_event *event = change->event;
-    const char *flaw = kvr_event_flaw(event);
+    const char *error = kvr_event_error(event);
     const char *advice = "the policy's gate decided so; edit gate.lua if it should count";
     kvr_text detail = {0};
     if (!gated && strcmp(reason, "unknown_medium") == 0) {
@@ -56,7 +57,7 @@ static void warn(kvr_worker *worker, kvr_limiter *limiter, const kvr_change *cha
         advice = "if the engine can reuse blocks from there, map the medium to a tier in the "
                  "configuration";
     } else if (!gated) {
-        detail = kvr_text_of(flaw);
+        detail = kvr_text_of(error);
         advice = change->action == KVR_DO_EMPTY
                      ? "the rank was emptied, as any block may have gone; 'kvroute tap' shows what "
                        "the engine sends"
@@ -88,23 +89,23 @@ static bool admit(kvr_worker *worker, const kvr_worker *target, const kvr_batch 
                   kvr_verdict *verdicts) {
     kvr_router *router = worker->router;
     kvr_change *changes = router->changes.items;
-    kvr_judgement *judgements = router->judgements.items;
+    kvr_gate_result *gate_results = router->judgements.items;
     for (uint32_t i = 0; i < batch->event_count; i++) {
         changes[i] = (kvr_change){.event = &batch->events[i]};
         const char *reason = screen(router, &changes[i]);
-        judgements[i] = (kvr_judgement){.ask = !reason && changes[i].action != KVR_DO_CLEAR,
-                                        .tier = changes[i].tier,
-                                        .reason = reason};
+        gate_results[i] = (kvr_gate_result){.ask = !reason && changes[i].action != KVR_DO_CLEAR,
+                                            .tier = changes[i].tier,
+                                            .reason = reason};
     }
     kvr_candidate view;
-    kvr_worker_look(target, router, &view);
-    kvr_policy_judge(router->policy, &view, batch->events, judgements, batch->event_count);
+    kvr_worker_view(target, router, &view);
+    kvr_policy_judge(router->policy, &view, batch->events, gate_results, batch->event_count);
 
     bool cleared = false;
     for (uint32_t i = 0; i < batch->event_count; i++) {
         kvr_change *change = &changes[i];
-        const char *reason = judgements[i].reason;
-        bool gated = judgements[i].ask && reason;
+        const char *reason = gate_results[i].reason;
+        bool gated = gate_results[i].ask && reason;
         kvr_verdict verdict = {.tier = change->tier};
         if (reason) {
             verdict.reason = refuse(worker, change, gated, reason);
@@ -116,7 +117,7 @@ static bool admit(kvr_worker *worker, const kvr_worker *target, const kvr_batch 
         if (gated && change->action == KVR_DO_STORE) {
             change->action = KVR_DO_NOTHING;
         }
-        change->rule = judgements[i].rule;
+        change->rule = gate_results[i].rule;
         cleared |= change->action == KVR_DO_CLEAR;
         if (verdicts) {
             verdicts[i] = verdict;
@@ -159,7 +160,8 @@ kvr_status kvr_worker_apply(kvr_worker *worker, const kvr_batch *batch, kvr_verd
     uint64_t orphans_before = target->rank->orphan_stores;
     kvr_rank_apply(target->rank, router->changes.items, count);
     router->totals.orphan_stores += target->rank->orphan_stores - orphans_before;
-    kvr_worker_show_sight(target);
+    kvr_worker_sync_blindness(target);
+    kvr_learn_batch(target, router->changes.items, count);
     return KVR_OK;
 }
 

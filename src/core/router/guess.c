@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "core/base/hash.h"
+#include "core/base/sorted.h"
 
 enum {
     FIRST_STEP_BYTES = 16 * KVR_BYTES_PER_TOKEN,
@@ -61,8 +62,8 @@ static size_t next_mark(size_t bytes) {
 
 /* Marking the end of each message is what tells two chats with one system prompt apart.
  * Without memory the trail is shorter. */
-static void trace(kvr_trail *trail, const kvr_text *pieces, uint32_t count, uint64_t chain,
-                  bool mark_ends) {
+static void trace(kvr_trail *trail, const kvr_text *pieces, uint32_t count, bool mark_ends) {
+    uint64_t chain = mark_ends;
     trail->count = 0;
     size_t bytes = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -81,30 +82,37 @@ static void trace(kvr_trail *trail, const kvr_text *pieces, uint32_t count, uint
     }
 }
 
-static mark *find_mark(const kvr_guesses *all, const kvr_trail *trail, size_t at) {
-    return kvr_table_get(&all->marks, trail->items[at].key);
+void kvr_trails_make(kvr_trails *trails, const kvr_request *request) {
+    const kvr_prompt *prompt = &request->prompt;
+    kvr_text tokens = {(const char *)prompt->tokens, prompt->token_count * sizeof *prompt->tokens};
+    trace(&trails->by[KVR_BY_TOKENS], &tokens, 1, false);
+    trace(&trails->by[KVR_BY_TEXT], request->texts, request->text_count, true);
+}
+
+void kvr_trails_free(kvr_trails *trails) {
+    for (int kind = 0; kind < KVR_TRAIL_KINDS; kind++) {
+        free(trails->by[kind].items);
+    }
+    *trails = (kvr_trails){0};
+}
+
+static mark *find_mark(const kvr_guesses *all, const kvr_trail *trail, uint64_t seed, size_t at) {
+    return kvr_table_get(&all->marks, trail->items[at].key ^ seed);
 }
 
 /* How many of the trail's steps have a mark. Those come first, so they can be bisected. */
-static size_t known_steps(const kvr_guesses *all, const kvr_trail *trail) {
-    size_t low = 0;
-    for (size_t high = trail->count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (find_mark(all, trail, middle)) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
+static size_t known_steps(const kvr_guesses *all, const kvr_trail *trail, uint64_t seed) {
+    KVR_LOWER_BOUND(step, trail->count, find_mark(all, trail, seed, step));
+    return step;
 }
 
-static void credit_holders(kvr_guesses *all, kvr_trail_kind kind) {
-    const kvr_trail *trail = &all->trails[kind];
-    size_t depth = known_steps(all, trail);
+void kvr_guesses_match_too(kvr_guesses *all, const kvr_trails *trails, kvr_trail_kind kind) {
+    const kvr_trail *trail = &trails->by[kind];
+    uint64_t seed = trails->seed;
+    size_t depth = known_steps(all, trail, seed);
     uint32_t credited = 0; /* whoever holds a mark also holds those before it */
-    for (const mark *at = depth > 0 ? find_mark(all, trail, depth - 1) : NULL; at && depth-- > 0;
-         at = at->parent) {
+    for (const mark *at = depth > 0 ? find_mark(all, trail, seed, depth - 1) : NULL;
+         at && depth-- > 0; at = at->parent) {
         for (uint32_t i = 0; at->count > credited && i < at->count; i++) {
             kvr_guesser *guesser = at->holds[i].guesser;
             if (guesser->lookup != all->lookup) {
@@ -117,17 +125,10 @@ static void credit_holders(kvr_guesses *all, kvr_trail_kind kind) {
     }
 }
 
-void kvr_guesses_look_up(kvr_guesses *all, const kvr_request *request, uint64_t seed) {
+void kvr_guesses_match(kvr_guesses *all, const kvr_trails *trails) {
     all->lookup++;
-    if (all->count == 0 && !request->reserve) {
-        return;
-    }
-    const kvr_prompt *prompt = &request->prompt;
-    kvr_text tokens = {(const char *)prompt->tokens, prompt->token_count * sizeof *prompt->tokens};
-    trace(&all->trails[KVR_BY_TOKENS], &tokens, 1, seed, false);
-    trace(&all->trails[KVR_BY_TEXT], request->texts, request->text_count, ~seed, true);
-    credit_holders(all, KVR_BY_TOKENS);
-    credit_holders(all, KVR_BY_TEXT);
+    kvr_guesses_match_too(all, trails, KVR_BY_TOKENS);
+    kvr_guesses_match_too(all, trails, KVR_BY_TEXT);
 }
 
 /* ---- Holds ---- */
@@ -175,9 +176,10 @@ static bool add_hold(kvr_guesses *all, mark *at, kvr_guesser *guesser) {
 }
 
 /* Takes one use of the trail's end for the guesser, and returns how far it got. */
-static mark *take_trail(kvr_guesses *all, const kvr_trail *trail, kvr_guesser *guesser) {
-    size_t depth = known_steps(all, trail);
-    mark *tip = depth > 0 ? find_mark(all, trail, depth - 1) : NULL;
+static mark *take_trail(kvr_guesses *all, const kvr_trail *trail, uint64_t seed,
+                        kvr_guesser *guesser) {
+    size_t depth = known_steps(all, trail, seed);
+    mark *tip = depth > 0 ? find_mark(all, trail, seed, depth - 1) : NULL;
     for (; tip && depth > 0; tip = tip->parent, depth--) {
         hold *held = find_hold(tip, guesser);
         if (held) {
@@ -186,8 +188,8 @@ static mark *take_trail(kvr_guesses *all, const kvr_trail *trail, kvr_guesser *g
         }
     }
     for (; depth < trail->count; depth++) { /* each new hold inherits the use of the one before */
-        mark *next = find_mark(all, trail, depth);
-        next = next ? next : add_mark(all, tip, trail->items[depth].key);
+        mark *next = find_mark(all, trail, seed, depth);
+        next = next ? next : add_mark(all, tip, trail->items[depth].key ^ seed);
         if (!next || next->parent != tip || !add_hold(all, next, guesser)) {
             break;
         }
@@ -253,13 +255,15 @@ static bool drop_oldest(kvr_guesses *all) {
     return guess != NULL;
 }
 
-kvr_guess *kvr_guess_add(kvr_guesses *all, kvr_guesser *guesser, kvr_trail_kind kind) {
-    kvr_guess *guess = all->trails[kind].count > 0 ? malloc(sizeof *guess) : NULL;
+kvr_guess *kvr_guess_new(kvr_guesses *all, kvr_guesser *guesser, const kvr_trails *trails,
+                         kvr_trail_kind kind) {
+    kvr_guess *guess = trails->by[kind].count > 0 ? malloc(sizeof *guess) : NULL;
     if (!guess) {
         return NULL;
     }
-    *guess = (kvr_guess){
-        .guesser = guesser, .tip = take_trail(all, &all->trails[kind], guesser), .kind = kind};
+    *guess = (kvr_guess){.guesser = guesser,
+                         .tip = take_trail(all, &trails->by[kind], trails->seed, guesser),
+                         .kind = kind};
     guesser->uses++;
     all->count++;
     all->heap_bytes += sizeof *guess;
@@ -299,8 +303,5 @@ bool kvr_guesses_expire(kvr_guesses *all, double now_s) {
 
 void kvr_guesses_free(kvr_guesses *all) {
     while (drop_oldest(all)) {
-    }
-    for (int kind = 0; kind < KVR_TRAIL_KINDS; kind++) {
-        free(all->trails[kind].items);
     }
 }

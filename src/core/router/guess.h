@@ -2,8 +2,8 @@
  *
  * A prompt, as tokens or as text, leaves a trail of marks: chained hashes of ever longer prefixes,
  * about 6% apart. Marks form a trie, and each lists the workers whose guesses pass through it. */
-#ifndef KVR_ROUTER_GUESS_H
-#define KVR_ROUTER_GUESS_H
+#ifndef KVR_CORE_ROUTER_GUESS_H
+#define KVR_CORE_ROUTER_GUESS_H
 
 #include "core/base/array.h"
 #include "core/base/list.h"
@@ -14,7 +14,7 @@ enum { KVR_BYTES_PER_TOKEN = 4 };
 
 typedef enum { KVR_BY_TOKENS, KVR_BY_TEXT, KVR_TRAIL_KINDS } kvr_trail_kind;
 
-/* A worker's claim to its guesses. Ending it voids them all at once. */
+/* Refcounted owner of a worker's guesses. Replacing it invalidates them all in O(1). */
 typedef struct {
     uint64_t lookup; /* the last one that met it */
     uint32_t tokens[KVR_TRAIL_KINDS];
@@ -28,6 +28,13 @@ typedef struct {
 } kvr_step;
 
 typedef KVR_ARRAY(kvr_step) kvr_trail;
+
+/* One prompt's trails. Zeroed, it has none. */
+typedef struct {
+    kvr_trail by[KVR_TRAIL_KINDS];
+    uint64_t seed; /* only equal seeds match. It can be changed without hashing again */
+} kvr_trails;
+
 typedef struct kvr_guess kvr_guess;
 
 /* Zero it, and set the first three fields. */
@@ -38,7 +45,6 @@ typedef struct {
     kvr_table marks;
     kvr_list brief; /* both in order of expiry */
     kvr_list lasting;
-    kvr_trail trails[KVR_TRAIL_KINDS]; /* of the last lookup */
     uint64_t lookup;
     uint64_t count;
     size_t heap_bytes;
@@ -57,18 +63,27 @@ kvr_guesser *kvr_guesser_new(void);
 /* Accepts NULL. */
 void kvr_guesser_release(kvr_guesser *guesser);
 
-/* Finds how much of the request each guesser was sent before. Only equal seeds match. */
-void kvr_guesses_look_up(kvr_guesses *all, const kvr_request *request, uint64_t seed);
+/* Hashes the request's tokens and texts, reusing the memory of `trails`. It leaves `seed` alone.
+ * Without memory a trail is shorter. */
+void kvr_trails_make(kvr_trails *trails, const kvr_request *request);
+void kvr_trails_free(kvr_trails *trails);
 
-/* The guesser's share of the last lookup. Accepts NULL. */
+/* Finds how much of the prompt each guesser was sent before. Read the result with kvr_guessed. */
+void kvr_guesses_match(kvr_guesses *all, const kvr_trails *trails);
+
+/* Adds one more trail's result to that of the last match. */
+void kvr_guesses_match_too(kvr_guesses *all, const kvr_trails *trails, kvr_trail_kind kind);
+
+/* The guesser's share of the last match. Accepts NULL. */
 static inline uint32_t kvr_guessed(const kvr_guesses *all, const kvr_guesser *guesser,
                                    kvr_trail_kind kind) {
     return guesser && guesser->lookup == all->lookup ? guesser->tokens[kind] : 0;
 }
 
-/* Records the last lookup's prompt. The guess stays until it is kept or dropped.
+/* Records that the guesser was sent the prompt. The guess stays until it is kept or dropped.
  * NULL if the prompt is too short, or there is no room. */
-kvr_guess *kvr_guess_add(kvr_guesses *all, kvr_guesser *guesser, kvr_trail_kind kind);
+kvr_guess *kvr_guess_new(kvr_guesses *all, kvr_guesser *guesser, const kvr_trails *trails,
+                         kvr_trail_kind kind);
 
 /* The engine has the prompt now, so the guess starts to age. Both accept NULL. */
 void kvr_guess_keep(kvr_guesses *all, kvr_guess *guess, double now_s);

@@ -1,12 +1,15 @@
 /* roster.h: which workers there are. */
-#ifndef KVR_ROUTER_ROSTER_H
-#define KVR_ROUTER_ROSTER_H
+#ifndef KVR_CORE_ROUTER_ROSTER_H
+#define KVR_CORE_ROUTER_ROSTER_H
 
 #include "core/router/router.h"
 
 /* NULL if the model and group have no worker. */
 kvr_partition *kvr_roster_partition(const kvr_router *router, kvr_text model,
                                     kvr_text routing_group);
+
+/* NULL if the partition has no such rank. */
+kvr_worker *kvr_roster_find(const kvr_partition *partition, uint64_t instance_id, uint32_t dp_rank);
 
 /* Another rank of the worker's instance, or NULL. */
 kvr_worker *kvr_roster_sibling(const kvr_worker *worker, uint32_t dp_rank);

@@ -1,36 +1,35 @@
-/* route.c: answering a request, with the facts alone or with the policy's choice. */
-#include "core/index/match.h"
+#include "core/router/route.h"
+
+#include "core/learn/learn.h"
 #include "core/router/ledger.h"
 #include "core/router/roster.h"
+#include "core/router/shadow.h"
 #include "core/router/worker.h"
 
-/* A request that has been matched against the index. */
-typedef struct {
-    kvr_router *router;
-    const kvr_request *request;
-    const kvr_partition *partition;
-    uint64_t key;
-    uint32_t text_tokens; /* estimated */
-    kvr_question question;
-} inquiry;
-
-static kvr_status match(inquiry *work) {
-    const kvr_request *request = work->request;
-    const kvr_prompt *prompt = &request->prompt;
-    work->partition = kvr_roster_partition(work->router, request->model, request->routing_group);
-    if (!work->partition) {
-        return KVR_ENOTFOUND;
+static uint64_t key_of(kvr_router *router, const kvr_partition *partition,
+                       const kvr_prompt *prompt) {
+    if (prompt->hash_count > 0) { /* block hashes have their identity inside */
+        return 0;
     }
-    if (KVR_MAX(prompt->lora_name.size, prompt->cache_salt.size) > KVR_MAX_NAME_BYTES) {
+    kvr_text none = {0};
+    return kvr_policy_key(router->policy, partition->tree->model,
+                          prompt->lora_name.size > 0 ? prompt->lora_name : none,
+                          prompt->cache_salt.size > 0 ? prompt->cache_salt : none);
+}
+
+static bool is_too_long(const kvr_prompt *prompt) {
+    return KVR_MAX(prompt->lora_name.size, prompt->cache_salt.size) > KVR_MAX_NAME_BYTES ||
+           KVR_MAX(prompt->token_count, prompt->hash_count) > KVR_MAX_PROMPT_TOKENS;
+}
+
+/* Leaves the hits in the partition's ranks, until the next match. `hashes` may be NULL. */
+static kvr_status match(kvr_router *router, const kvr_partition *partition,
+                        const kvr_prompt *prompt, kvr_hash_memo *hashes, uint64_t *key) {
+    if (is_too_long(prompt)) {
         return KVR_ELIMIT;
     }
-    if (prompt->hash_count == 0) { /* block hashes have their identity inside */
-        kvr_text none = {0};
-        work->key = kvr_policy_key(work->router->policy, request->model,
-                                   prompt->lora_name.size > 0 ? prompt->lora_name : none,
-                                   prompt->cache_salt.size > 0 ? prompt->cache_salt : none);
-    }
-    return kvr_match(work->router->index, work->partition->space, prompt, work->key);
+    *key = key_of(router, partition, prompt);
+    return kvr_match_again(router->index, partition->tree, prompt, *key, hashes);
 }
 
 static const uint32_t *hit_of(const kvr_router *router, const kvr_worker *worker) {
@@ -41,16 +40,19 @@ kvr_status kvr_router_query(kvr_router *router, const kvr_request *request,
                             const kvr_overlap **overlaps, uint32_t *count) {
     *overlaps = NULL;
     *count = 0;
-    inquiry work = {.router = router, .request = request};
-    kvr_status status = match(&work);
+    const kvr_partition *partition =
+        kvr_roster_partition(router, request->model, request->routing_group);
+    uint64_t key = 0;
+    kvr_status status =
+        partition ? match(router, partition, &request->prompt, NULL, &key) : KVR_ENOTFOUND;
     if (status != KVR_OK) {
         return status;
     }
-    if (!KVR_RESERVE(router->overlaps, work.partition->workers.count)) {
+    if (!KVR_RESERVE(router->overlaps, partition->workers.count)) {
         return KVR_ENOMEM;
     }
-    for (size_t i = 0; i < work.partition->workers.count; i++) {
-        kvr_worker *worker = work.partition->workers.items[i];
+    for (size_t i = 0; i < partition->workers.count; i++) {
+        kvr_worker *worker = partition->workers.items[i];
         const uint32_t *hit = hit_of(router, worker);
         if (hit) {
             router->overlaps.items[(*count)++] = (kvr_overlap){worker,
@@ -63,46 +65,179 @@ kvr_status kvr_router_query(kvr_router *router, const kvr_request *request,
     return KVR_OK;
 }
 
+/* ---- Who may take the job ---- */
+
+static bool is_up(const kvr_worker *worker) {
+    return worker->state == KVR_WORKER_UP && !worker->implicit;
+}
+
+static bool is_outlier(const kvr_worker *worker) {
+    return worker->facts.traits.condition >= KVR_CONDITION_RESTING;
+}
+
+uint32_t kvr_route_count(const kvr_router *router, kvr_text model) {
+    const kvr_partition *partition = kvr_roster_partition(router, model, (kvr_text){0});
+    uint32_t count = 0;
+    for (size_t i = 0; partition && i < partition->workers.count; i++) {
+        const kvr_worker *worker = partition->workers.items[i];
+        count +=
+            is_up(worker) && !is_outlier(worker) && worker->facts.traits.role != KVR_ROLE_PREFILL;
+    }
+    return count;
+}
+
+static kvr_status list_partition(const kvr_job *job) {
+    kvr_router *router = job->router;
+    const kvr_request *request = &job->view.request;
+    const kvr_partition *partition =
+        kvr_roster_partition(router, request->model, request->routing_group);
+    if (!partition) {
+        return KVR_ENOTFOUND;
+    }
+    kvr_worker *const *workers = request->among ? request->among : partition->workers.items;
+    size_t count = request->among ? request->among_count : partition->workers.count;
+    if (!KVR_RESERVE(router->eligible, count)) {
+        return KVR_ENOMEM;
+    }
+    bool prefills = job->view.phase == KVR_PHASE_PREFILL;
+    bool needs_adapter = request->prompt.lora_name.size > 0;
+    for (size_t i = 0; i < count; i++) {
+        kvr_worker *worker = workers[i];
+        if (is_up(worker) && worker->partition == partition &&
+            (request->among || (worker->facts.traits.role == KVR_ROLE_PREFILL) == prefills)) {
+            worker->facts.has_adapter = !needs_adapter;
+            router->eligible.items[router->eligible.count++] = worker;
+        }
+    }
+    return KVR_OK;
+}
+
+static kvr_status list_targets(const kvr_job *job) {
+    kvr_router *router = job->router;
+    const kvr_target *targets = NULL;
+    uint32_t count = job->targets(job->view.context, job->view.phase, &targets);
+    if (!KVR_RESERVE(router->eligible, count)) {
+        return KVR_ENOMEM;
+    }
+    bool needs_adapter = job->view.request.prompt.lora_name.size > 0;
+    for (uint32_t i = 0; i < count; i++) {
+        kvr_worker *worker = targets[i].worker;
+        if (is_up(worker)) {
+            worker->facts.has_adapter = targets[i].has_adapter || !needs_adapter;
+            router->eligible.items[router->eligible.count++] = worker;
+        }
+    }
+    return KVR_OK;
+}
+
+/* Drops the outliers, unless they are all that there is: Envoy's panic mode, for one request. */
+static void drop_outliers(kvr_router *router) {
+    kvr_worker **workers = router->eligible.items;
+    size_t kept = 0;
+    for (size_t i = 0; i < router->eligible.count; i++) {
+        if (!is_outlier(workers[i])) {
+            workers[kept++] = workers[i];
+        }
+    }
+    router->eligible.count = KVR_MIN(kept > 0 ? kept : router->eligible.count, KVR_MAX_WORKERS);
+}
+
 /* ---- Candidates ---- */
 
-static void measure_prompt(inquiry *work) {
-    const kvr_request *request = work->request;
+/* A job while it is matched against one partition. */
+typedef struct {
+    kvr_job *job;
+    const kvr_partition *partition;
+    uint32_t text_tokens;    /* estimated */
+    uint32_t matched_tokens; /* the length of the one prompt that is matched */
+} job_match;
+
+static uint32_t saturate(uint64_t tokens) {
+    return (uint32_t)KVR_MIN(tokens, UINT32_MAX);
+}
+
+static uint32_t block_size_of(const kvr_partition *partition) {
+    uint32_t size = 0;
+    for (size_t i = 0; partition && size == 0 && i < partition->workers.count; i++) {
+        size = kvr_rank_block_size(partition->workers.items[i]->rank);
+    }
+    return size;
+}
+
+static void measure_prompt(job_match *work) {
+    kvr_request_view *view = &work->job->view;
+    const kvr_request *request = &view->request;
+    const kvr_prompt *prompt = &request->prompt;
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < request->text_count; i++) {
         bytes += request->texts[i].size;
     }
-    uint64_t tokens = (bytes + KVR_BYTES_PER_TOKEN - 1) / KVR_BYTES_PER_TOKEN;
-    work->text_tokens = (uint32_t)KVR_MIN(tokens, UINT32_MAX);
-    if (request->prompt.hash_count > 0) {
-        tokens = 0;
-        for (size_t i = 0; tokens == 0 && i < work->partition->workers.count; i++) {
-            const kvr_rank *rank = work->partition->workers.items[i]->rank;
-            tokens = (uint64_t)request->prompt.hash_count * kvr_rank_block_size(rank);
-        }
-    } else if (request->prompt.token_count > 0) {
-        tokens = request->prompt.token_count;
+    work->text_tokens = saturate((bytes + KVR_BYTES_PER_TOKEN - 1) / KVR_BYTES_PER_TOKEN);
+    if (work->job->digest) {
+        work->text_tokens = kvr_learn_prompt_tokens(work->job->digest);
     }
-    work->question = (kvr_question){.request = request,
-                                    .prompt_tokens = (uint32_t)KVR_MIN(tokens, UINT32_MAX),
-                                    .common_tokens = UINT32_MAX};
+    if (prompt->hash_count > 0) {
+        work->matched_tokens =
+            saturate((uint64_t)prompt->hash_count * block_size_of(work->partition));
+    } else {
+        work->matched_tokens = prompt->token_count > 0 ? prompt->token_count : work->text_tokens;
+    }
+    view->has_tokens = prompt->token_count > 0 || prompt->hash_count > 0;
+    view->prompt_tokens = saturate((uint64_t)work->matched_tokens + work->job->other_tokens);
 }
 
-/* Text is only a stand-in: it counts where tokens or events are missing. */
-static uint32_t guess_of(const inquiry *work, const kvr_worker *worker) {
-    const kvr_guesses *guesses = &work->router->guesses;
+void kvr_route_measure(kvr_job *job) {
+    measure_prompt(&(job_match){.job = job});
+}
+
+static kvr_status match_job(job_match *work) {
+    kvr_job *job = work->job;
+    kvr_router *router = job->router;
+    const kvr_request *request = &job->view.request;
+    uint64_t key = 0;
+    kvr_status status = match(router, work->partition, &request->prompt,
+                              job->reuses_hashes ? &job->hashes : NULL, &key);
+    if (status != KVR_OK) {
+        return status;
+    }
+    if (!job->has_trails && (router->guesses.count > 0 || !job->view.dry_run)) {
+        /* A digest has its own trail for the text. */
+        kvr_trails_make(&job->trails,
+                        job->digest ? &(kvr_request){.prompt = request->prompt} : request);
+        job->has_trails = true;
+    }
+    job->trails.seed = kvr_hash_pair(work->partition->tree->name_hash, key);
+    kvr_guesses_match(&router->guesses, &job->trails);
+    if (job->digest) {
+        status = kvr_learn_match(router, work->partition, request, job->digest);
+    }
+    if (!job->detached) {
+        measure_prompt(work);
+    }
+    return status;
+}
+
+/* A guess by text counts only where tokens or events are missing. */
+static uint32_t guess_of(const job_match *work, const kvr_worker *worker) {
+    const kvr_guesses *guesses = &work->job->router->guesses;
     uint32_t by_tokens = kvr_guessed(guesses, worker->guesser, KVR_BY_TOKENS);
+    if (work->job->digest) {
+        return KVR_MAX(by_tokens, kvr_learn_guess(worker));
+    }
     uint64_t by_text = kvr_guessed(guesses, worker->guesser, KVR_BY_TEXT);
     if (by_text == 0 || work->text_tokens == 0 ||
-        (work->request->prompt.token_count > 0 && !worker->guesser->blind)) {
+        (work->job->view.request.prompt.token_count > 0 && !worker->guesser->blind)) {
         return by_tokens;
     }
-    return KVR_MAX(by_tokens,
-                   (uint32_t)(by_text * work->question.prompt_tokens / work->text_tokens));
+    return KVR_MAX(by_tokens, (uint32_t)(by_text * work->matched_tokens / work->text_tokens));
 }
 
-static void describe(inquiry *work, const kvr_worker *worker, kvr_candidate *candidate) {
-    kvr_worker_look(worker, work->router, candidate);
-    const uint32_t *hit = hit_of(work->router, worker);
+/* Returns the tokens that the worker is thought to hold. */
+static uint32_t describe(const job_match *work, const kvr_worker *worker,
+                         kvr_candidate *candidate) {
+    const kvr_router *router = work->job->router;
+    kvr_worker_view(worker, router, candidate);
+    const uint32_t *hit = hit_of(router, worker);
     uint32_t cached = 0;
     if (hit) {
         cached = hit[KVR_TIER_EXTERNAL];
@@ -115,93 +250,106 @@ static void describe(inquiry *work, const kvr_worker *worker, kvr_candidate *can
     uint32_t guessed = guess_of(work, worker);
     uint32_t held = KVR_MAX(cached, guessed);
     candidate->guessed_tokens = held - cached;
-    work->question.common_tokens = KVR_MIN(work->question.common_tokens, held);
+    return held;
 }
 
-static kvr_status gather(inquiry *work) {
-    kvr_router *router = work->router;
-    const kvr_request *request = work->request;
-    kvr_worker *const *workers = request->among ? request->among : work->partition->workers.items;
-    size_t offered = request->among ? request->among_count : work->partition->workers.count;
-    if (!KVR_RESERVE(router->candidates, offered)) {
-        return KVR_ENOMEM;
+kvr_status kvr_route_describe(kvr_job *job, kvr_worker *worker, kvr_candidate *candidate) {
+    job_match work = {.job = job, .partition = worker->partition};
+    kvr_status status = match_job(&work);
+    if (status == KVR_OK) {
+        candidate->credit_tokens = describe(&work, worker, candidate);
     }
-    size_t count = 0;
-    for (size_t i = 0; i < offered && count < KVR_MAX_WORKERS; i++) {
-        const kvr_worker *worker = workers[i];
-        if (worker->state == KVR_WORKER_UP && !worker->implicit &&
-            worker->partition == work->partition) {
-            describe(work, worker, &router->candidates.items[count++]);
+    return status;
+}
+
+/* A match lasts only until the next, so each partition's workers are described right after theirs.
+ * Sets `*last` to the partition that was matched last. */
+static kvr_status describe_eligible(kvr_job *job, const kvr_partition **last) {
+    kvr_router *router = job->router;
+    kvr_worker **workers = router->eligible.items;
+    size_t count = router->eligible.count;
+    uint32_t common = UINT32_MAX;
+    for (size_t first = 0; first < count; first++) {
+        if (!workers[first]) {
+            continue;
+        }
+        job_match work = {.job = job, .partition = *last = workers[first]->partition};
+        kvr_status status = match_job(&work);
+        if (status != KVR_OK) {
+            return status;
+        }
+        for (size_t i = first; i < count; i++) {
+            if (workers[i] && workers[i]->partition == work.partition) {
+                uint32_t held = describe(&work, workers[i], &router->candidates.items[i]);
+                common = KVR_MIN(common, held);
+                workers[i] = NULL;
+            }
         }
     }
+    job->view.common_tokens = common;
     router->candidates.count = count;
-    return count > 0 ? KVR_OK : KVR_EUNAVAILABLE;
+    return KVR_OK;
+}
+
+static kvr_status gather(kvr_job *job, const kvr_partition **last) {
+    kvr_router *router = job->router;
+    router->eligible.count = 0;
+    kvr_status status = job->targets ? list_targets(job) : list_partition(job);
+    if (status != KVR_OK) {
+        return status;
+    }
+    if (router->eligible.count == 0) { /* a request that can never be served should hear that */
+        return is_too_long(&job->view.request.prompt) ? KVR_ELIMIT : KVR_EUNAVAILABLE;
+    }
+    drop_outliers(router);
+    return KVR_RESERVE(router->candidates, router->eligible.count) ? describe_eligible(job, last)
+                                                                   : KVR_ENOMEM;
 }
 
 /* ---- Choosing ---- */
 
-static uint64_t expected_tokens(const kvr_candidate *candidates, kvr_choice choice) {
-    const kvr_candidate *chosen = &candidates[choice.index];
-    return choice.refused ? 0 : (uint64_t)(chosen->cached_tokens + chosen->guessed_tokens);
-}
-
-static void try_shadow(const inquiry *work, kvr_choice live) {
-    kvr_router *router = work->router;
-    size_t count = router->candidates.count;
-    if (!KVR_RESERVE(router->shadow_candidates, count)) {
-        return;
-    }
-    kvr_candidate *copies = router->shadow_candidates.items;
-    memcpy(copies, router->candidates.items, count * sizeof *copies);
-    kvr_choice own = kvr_policy_choose(router->shadow, &work->question, copies, (uint32_t)count);
-    bool agrees = own.refused == live.refused;
-    if (agrees && !live.refused) { /* breaking a tie the other way is no disagreement */
-        agrees = own.index == live.index ||
-                 (!router->shadow_picks && copies[own.index].score == copies[live.index].score);
-    }
-    router->totals.shadow_decisions++;
-    router->totals.shadow_disagreements += !agrees;
-    router->totals.shadow_cached_tokens += expected_tokens(copies, own);
-    router->totals.shadow_live_cached_tokens += expected_tokens(copies, live);
-}
-
-static kvr_status choose(const inquiry *work, kvr_decision *decision) {
-    kvr_router *router = work->router;
+static void choose(const kvr_job *job, bool first, kvr_placement *placement) {
+    kvr_router *router = job->router;
     kvr_candidate *candidates = router->candidates.items;
     uint32_t count = (uint32_t)router->candidates.count;
-    kvr_choice choice = kvr_policy_choose(router->policy, &work->question, candidates, count);
-    choice.index = choice.refused ? 0 : choice.index;
-    *decision = (kvr_decision){.chosen = choice.refused ? NULL : &candidates[choice.index],
-                               .candidates = candidates,
-                               .candidate_count = count,
-                               .prompt_tokens = work->question.prompt_tokens,
-                               .common_tokens = work->question.common_tokens,
-                               .refusal = choice.refused ? choice.reason : NULL,
-                               .policy_version = kvr_policy_version(router->policy)};
-    if (router->shadow) {
-        try_shadow(work, choice);
+    kvr_choice choice = kvr_policy_choose(router->policy, kvr_job_view(job), candidates, count,
+                                          !job->options.no_hold);
+    *placement = (kvr_placement){
+        .status = choice.refused ? KVR_EREFUSED : KVR_OK,
+        .held = choice.held,
+        .decision = {.chosen = choice.refused || choice.held ? NULL : &candidates[choice.index],
+                     .candidates = candidates,
+                     .candidate_count = count,
+                     .prompt_tokens = job->view.prompt_tokens,
+                     .common_tokens = job->view.common_tokens,
+                     .refusal = choice.refusal.reason,
+                     .policy_version = kvr_policy_version(router->policy)},
+        .refusal = choice.refusal};
+    if (first) {
+        kvr_shadow_choose(job, choice);
     }
-    router->totals.decisions++;
+    router->totals.decisions += !choice.held;
     router->totals.refused_decisions += choice.refused;
-    return choice.refused ? KVR_EREFUSED : KVR_OK;
 }
 
-kvr_status kvr_router_route(kvr_router *router, const kvr_request *request,
-                            kvr_decision *decision) {
-    *decision = (kvr_decision){0};
-    if (request->reserve && router->ledger.open.count >= router->options.max_reservations) {
-        return KVR_ELIMIT;
-    }
-    inquiry work = {.router = router, .request = request};
-    kvr_status status = match(&work);
+void kvr_route_job(kvr_job *job, bool first, kvr_placement *placement) {
+    kvr_router *router = job->router;
+    bool books = !job->view.dry_run;
+    const kvr_partition *matched = NULL;
+    kvr_status status = books && router->ledger.open.count >= router->options.max_reservations
+                            ? KVR_ELIMIT
+                            : gather(job, &matched);
     if (status != KVR_OK) {
-        return status;
+        *placement = (kvr_placement){.status = status};
+        return;
     }
-    measure_prompt(&work);
-    kvr_guesses_look_up(&router->guesses, request,
-                        kvr_hash_pair(work.partition->space->name_hash, work.key));
-    status = gather(&work);
-    status = status == KVR_OK ? choose(&work, decision) : status;
-    return status == KVR_OK && request->reserve ? kvr_ledger_book(router, request, decision)
-                                                : status;
+    choose(job, first, placement);
+    const kvr_candidate *chosen = placement->decision.chosen;
+    if (!chosen || !books) {
+        return;
+    }
+    if (chosen->worker->partition != matched) { /* its guess must be left under its own model */
+        status = match_job(&(job_match){.job = job, .partition = chosen->worker->partition});
+    }
+    placement->status = status == KVR_OK ? kvr_ledger_book(job, &placement->decision) : status;
 }

@@ -1,14 +1,15 @@
 /* router.c: the router's life, policies, time and totals. */
 #include "core/router/router.h"
+#include "core/learn/learn.h"
 
 #include <stdlib.h>
 
 #include "core/base/bounds.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "core/router/job.h"
 #include "core/router/ledger.h"
 #include "core/router/roster.h"
-#include "core/router/swap.h"
 
 static double or_default(double value, double fallback) {
     return value > 0 ? value : fallback;
@@ -22,6 +23,7 @@ static void set_options(kvr_router *router, kvr_router_options given) {
         given.max_reservations = KVR_MAX_RESERVATIONS;
     }
     router->options = given;
+    kvr_router_set_queue_limits(router, &(kvr_queue_limits){.size = sizeof(kvr_queue_limits)});
     router->ledger.last_id = given.reservation_base;
     router->guesses.max_bytes = given.guess_bytes > 0 ? given.guess_bytes : 32 << 20;
     router->guesses.lasting_s = or_default(given.guess_s, 600);
@@ -36,8 +38,9 @@ kvr_router *kvr_router_new(const kvr_router_options *options) {
     set_options(router, options ? *options : (kvr_router_options){0});
     router->index = kvr_index_new(router->options.index_bytes);
     router->decoder = kvr_decoder_new();
+    router->learner = router->index ? kvr_learner_new(router) : NULL;
     kvr_policy *policy =
-        router->index && router->decoder ? kvr_policy_load(NULL, NULL, NULL) : NULL;
+        router->learner && router->decoder ? kvr_policy_load(NULL, NULL, NULL) : NULL;
     if (!policy) {
         kvr_router_free(router);
         return NULL;
@@ -50,7 +53,12 @@ void kvr_router_free(kvr_router *router) {
     if (!router) {
         return;
     }
+    kvr_jobs_free(router);
+    kvr_queue_free(&router->queue);
+    kvr_tenants_free(&router->tenants);
+    kvr_token_buckets_free(&router->buckets);
     kvr_roster_free(router);
+    kvr_learner_free(router->learner);
     kvr_guesses_free(&router->guesses);
     kvr_index_free(router->index);
     kvr_decoder_free(router->decoder);
@@ -60,6 +68,8 @@ void kvr_router_free(kvr_router *router) {
         free((void *)router->media.items[i].name.data);
     }
     kvr_tally_free(&router->refusals);
+    kvr_tally_free(&router->shadow_refusals);
+    free(router->eligible.items);
     free(router->media.items);
     free(router->changes.items);
     free(router->judgements.items);
@@ -71,12 +81,18 @@ void kvr_router_free(kvr_router *router) {
 
 /* ---- Policies ---- */
 
-static void add_policy_errors(kvr_policy *policy, uint64_t errors[KVR_HOOK_COUNT]) {
-    kvr_policy_info info;
-    kvr_policy_get_info(policy, &info);
-    for (int hook = 0; hook < KVR_HOOK_COUNT; hook++) {
-        errors[hook] += info.errors[hook];
+uint64_t kvr_router_hook_errors(const kvr_router *router, uint32_t hook) {
+    kvr_hook_info info;
+    return kvr_policy_get_hook(router->policy, hook, &info)
+               ? info.errors + router->hook_errors[hook]
+               : 0;
+}
+
+static void keep_policy_counters(kvr_router *router) {
+    for (kvr_hook_id hook = 0; hook < KVR_ALL_HOOKS; hook++) {
+        router->hook_errors[hook] = kvr_router_hook_errors(router, hook);
     }
+    router->job_totals.slow_policy_warnings += kvr_policy_slow_warnings(router->policy);
 }
 
 static uint64_t ask_key(void *policy, kvr_text model, kvr_text lora_name, kvr_text cache_salt) {
@@ -89,12 +105,14 @@ kvr_policy *kvr_router_swap_policy(kvr_router *router, kvr_policy *policy) {
         return NULL;
     }
     if (before) {
-        add_policy_errors(before, router->totals.policy_errors);
+        keep_policy_counters(router);
     }
     router->policy = policy;
+    kvr_policy_set_buckets(policy, &router->buckets, false);
+    kvr_queue_wake(&router->queue);
     kvr_policy_set_time(policy, kvr_router_now(router));
-    kvr_identities_set_key(&router->index->stock.identities, ask_key, policy);
-    kvr_identities_regroup(&router->index->stock.identities);
+    kvr_identities_set_key(&router->index->shared.identities, ask_key, policy);
+    kvr_identities_regroup(&router->index->shared.identities);
     return before;
 }
 
@@ -110,9 +128,7 @@ kvr_policy *kvr_router_swap_shadow(kvr_router *router, kvr_policy *policy) {
     kvr_policy *before = policy != router->shadow ? router->shadow : NULL;
     router->shadow = policy;
     if (policy) {
-        kvr_policy_info info;
-        kvr_policy_get_info(policy, &info);
-        router->shadow_picks = info.defined[KVR_HOOK_PICK];
+        kvr_policy_set_buckets(policy, &router->buckets, true);
         kvr_policy_set_time(policy, kvr_router_now(router));
     }
     return before;
@@ -173,6 +189,7 @@ void kvr_router_set_time(kvr_router *router, double now_s) {
 bool kvr_router_tick(kvr_router *router, double now_s) {
     kvr_router_set_time(router, now_s);
     bool more = kvr_ledger_expire(router);
+    more |= kvr_learner_tick(router->learner);
     more |= kvr_guesses_expire(&router->guesses, now_s);
     return kvr_index_tick(router->index, now_s) || more;
 }
@@ -180,7 +197,9 @@ bool kvr_router_tick(kvr_router *router, double now_s) {
 void kvr_router_get_stats(kvr_router *router, kvr_router_stats *stats) {
     *stats = router->totals;
     kvr_index_get_stats(router->index, &stats->index);
-    add_policy_errors(router->policy, stats->policy_errors);
+    for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
+        stats->policy_errors[hook] = kvr_router_hook_errors(router, hook);
+    }
     stats->refusals = router->refusals.items;
     stats->refusal_count = (uint32_t)router->refusals.count;
     stats->reservations = router->ledger.open.count;

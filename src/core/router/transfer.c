@@ -1,12 +1,13 @@
-/* A saved worker is this version (4 bytes), a count of other ranks that its stream fed (4), its own
+/* transfer.c: saving and restoring, at once or in steps.
+ *
+ * A saved worker is this version (4 bytes), a count of other ranks that its stream fed (4), its own
  * rank, and then each of the others after its number (4). index/saved.h has the form of a rank. */
-#include "core/router/transfer.h"
-
 #include <stdlib.h>
 
 #include "core/base/status.h"
 #include "core/index/restore.h"
 #include "core/index/save.h"
+#include "core/learn/save.h"
 #include "core/router/roster.h"
 #include "core/router/worker.h"
 
@@ -15,6 +16,8 @@ enum { SAVE_VERSION = 1, PIECE_BYTES = 32 << 10 };
 /* ---- Saving ---- */
 
 struct kvr_saving {
+    kvr_learned_saver learned; /* if there are no ranks */
+    kvr_buf piece;             /* a copy, as events between steps add to a saver's output */
     size_t count;
     size_t done;
     kvr_rank_saver ranks[];
@@ -41,16 +44,39 @@ kvr_saving *kvr_saving_new(kvr_worker *worker) {
     return saving;
 }
 
-bool kvr_saving_step(kvr_saving *saving, kvr_buf *out) {
-    kvr_rank_saver *saver = &saving->ranks[saving->done];
-    saving->done += !kvr_rank_saver_step(saver);
-    out->failed |= saver->out.failed;
-    kvr_buf_add(out, saver->out.data, saver->out.size);
-    saver->out.size = 0;
-    return !out->failed && saving->done < saving->count;
+kvr_saving *kvr_saving_new_learned(kvr_router *router) {
+    kvr_saving *saving = calloc(1, sizeof *saving);
+    if (saving) {
+        kvr_learned_saver_begin(&saving->learned, router->learner);
+    }
+    return saving;
+}
+
+kvr_status kvr_saving_next(kvr_saving *saving, kvr_text *piece, bool *more) {
+    kvr_buf *out = &saving->learned.out;
+    *more = false;
+    if (saving->count == 0) {
+        *more = kvr_learned_saver_step(&saving->learned);
+    } else if (saving->done < saving->count) {
+        kvr_rank_saver *saver = &saving->ranks[saving->done];
+        out = &saver->out;
+        saving->done += !kvr_rank_saver_step(saver);
+        *more = saving->done < saving->count;
+    }
+    saving->piece.size = 0;
+    saving->piece.failed |= out->failed;
+    kvr_buf_add(&saving->piece, out->data, out->size);
+    out->size = 0;
+    *piece = kvr_buf_text(&saving->piece);
+    *more &= !saving->piece.failed;
+    return saving->piece.failed ? KVR_ENOMEM : KVR_OK;
 }
 
 void kvr_saving_free(kvr_saving *saving) {
+    if (saving) {
+        kvr_learned_saver_free(&saving->learned);
+        kvr_buf_free(&saving->piece);
+    }
     for (size_t i = 0; saving && i < saving->count; i++) {
         kvr_rank_saver_free(&saving->ranks[i]);
     }
@@ -62,8 +88,10 @@ kvr_status kvr_worker_save(kvr_worker *worker, kvr_write_fn write, void *context
     kvr_status status = saving ? KVR_OK : KVR_ENOMEM;
     kvr_buf piece = {0};
     for (bool more = true; more && status == KVR_OK;) {
-        more = kvr_saving_step(saving, &piece);
-        if (piece.failed) {
+        kvr_text part;
+        status = kvr_saving_next(saving, &part, &more);
+        kvr_buf_add(&piece, part.data, part.size);
+        if (status != KVR_OK || piece.failed) {
             status = KVR_ENOMEM;
         } else if (piece.size >= PIECE_BYTES || !more) {
             status = write(context, piece.data, piece.size) ? KVR_OK : KVR_EIO;
@@ -90,12 +118,13 @@ struct kvr_restoring {
     uint32_t others; /* that have not been begun */
     kvr_status status;
     KVR_ARRAY(spare_rank) spares;
-    kvr_rank_reader reader; /* of the last of them; zeroed at the end */
+    kvr_rank_reader reader;     /* of the last of them; zeroed at the end */
+    kvr_learned_reader learned; /* in their place */
 };
 
-static void begin_rank(kvr_restoring *restoring, kvr_space *space, uint32_t dp_rank) {
+static void begin_rank(kvr_restoring *restoring, kvr_model_tree *model_tree, uint32_t dp_rank) {
     kvr_rank *rank = KVR_RESERVE(restoring->spares, restoring->spares.count + 1)
-                         ? kvr_rank_new(restoring->index, space, NULL)
+                         ? kvr_rank_new(restoring->index, model_tree, NULL)
                          : NULL;
     if (!rank) {
         restoring->status = KVR_ENOMEM;
@@ -114,22 +143,34 @@ kvr_restoring *kvr_restoring_new(kvr_worker *worker, kvr_text saved, double age_
     restoring->version = (uint32_t)kvr_read_uint(&restoring->in, 4);
     restoring->others = (uint32_t)kvr_read_uint(&restoring->in, 4);
     if (restoring->version == SAVE_VERSION) {
-        begin_rank(restoring, worker->rank->space, worker->view.dp_rank);
+        begin_rank(restoring, worker->rank->model_tree, worker->view.dp_rank);
+    }
+    return restoring;
+}
+
+kvr_restoring *kvr_restoring_new_learned(kvr_router *router, kvr_text saved) {
+    kvr_restoring *restoring = malloc(sizeof *restoring);
+    if (restoring) {
+        *restoring = (kvr_restoring){router->index, .in.rest = saved};
+        kvr_learned_reader_begin(&restoring->learned, router->learner, &restoring->in);
     }
     return restoring;
 }
 
 bool kvr_restoring_step(kvr_restoring *restoring) {
+    if (restoring->learned.learner) {
+        return kvr_learned_reader_step(&restoring->learned);
+    }
     kvr_rank_reader *reader = &restoring->reader;
     if (!reader->rank || kvr_rank_reader_step(reader)) {
         return reader->rank != NULL;
     }
-    kvr_space *space = reader->rank->space;
+    kvr_model_tree *model_tree = reader->rank->model_tree;
     restoring->status = reader->status;
     kvr_rank_reader_free(reader);
     if (restoring->status == KVR_OK && restoring->others > 0) {
         restoring->others--;
-        begin_rank(restoring, space, (uint32_t)kvr_read_uint(&restoring->in, 4));
+        begin_rank(restoring, model_tree, (uint32_t)kvr_read_uint(&restoring->in, 4));
     } else if (restoring->status == KVR_OK && restoring->in.rest.size > 0) {
         restoring->status = KVR_EINVAL;
     }
@@ -151,7 +192,23 @@ static kvr_status hand_over(kvr_restoring *restoring, kvr_worker *worker) {
     return restoring->status;
 }
 
+static kvr_status explain(kvr_error *error, kvr_status status, const char *what) {
+    if (status == KVR_OK) {
+        return KVR_OK;
+    }
+    return status == KVR_ENOMEM
+               ? kvr_fail(error, status, "out of memory")
+               : kvr_fail(error, status, "%s %s", what,
+                          status == KVR_EINVAL ? "is damaged" : "exceeds the index's memory limit");
+}
+
 kvr_status kvr_restoring_finish(kvr_restoring *restoring, kvr_worker *worker, kvr_error *error) {
+    if (!worker || (restoring && restoring->learned.learner)) {
+        while (restoring && kvr_restoring_step(restoring)) {
+        }
+        return explain(error, restoring ? restoring->learned.status : KVR_ENOMEM,
+                       "the record of learned prompts");
+    }
     kvr_worker_restart(worker);
     if (restoring && restoring->version != SAVE_VERSION) {
         return kvr_fail(error, KVR_EINVAL,
@@ -159,14 +216,10 @@ kvr_status kvr_restoring_finish(kvr_restoring *restoring, kvr_worker *worker, kv
                         restoring->version, SAVE_VERSION);
     }
     kvr_status status = restoring ? hand_over(restoring, worker) : KVR_ENOMEM;
-    if (status == KVR_OK) {
-        return KVR_OK;
+    if (status != KVR_OK) {
+        kvr_worker_restart(worker);
     }
-    kvr_worker_restart(worker);
-    return kvr_fail(error, status, "%s",
-                    status == KVR_EINVAL   ? "the saved worker is damaged"
-                    : status == KVR_ELIMIT ? "the saved worker exceeds the index's memory limit"
-                                           : "out of memory");
+    return explain(error, status, "the saved worker");
 }
 
 void kvr_restoring_free(kvr_restoring *restoring) {
@@ -174,6 +227,7 @@ void kvr_restoring_free(kvr_restoring *restoring) {
         return;
     }
     kvr_rank_reader_free(&restoring->reader);
+    kvr_learned_reader_free(&restoring->learned);
     for (size_t i = 0; i < restoring->spares.count; i++) {
         kvr_index_remove_rank(restoring->index, restoring->spares.items[i].rank);
     }

@@ -5,6 +5,8 @@
 #include "core/base/text.h"
 #include "core/router/roster.h"
 
+enum { MAX_METRICS = 64 };
+
 /* ---- Settings ---- */
 
 bool kvr_labels_fit(const kvr_pair *labels, uint32_t count) {
@@ -45,10 +47,13 @@ kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uin
 }
 
 void kvr_worker_set_state(kvr_worker *worker, kvr_worker_state state) {
+    if (state == KVR_WORKER_UP && worker->state != state) {
+        kvr_queue_wake(&worker->router->queue);
+    }
     worker->state = state;
 }
 
-void kvr_worker_show_sight(kvr_worker *worker) {
+void kvr_worker_sync_blindness(kvr_worker *worker) {
     if (worker->guesser) {
         worker->guesser->blind = kvr_worker_is_blind(worker);
     }
@@ -56,25 +61,30 @@ void kvr_worker_show_sight(kvr_worker *worker) {
 
 void kvr_worker_set_eventless(kvr_worker *worker, bool eventless) {
     worker->eventless = eventless;
-    kvr_worker_show_sight(worker);
+    kvr_worker_sync_blindness(worker);
 }
 
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens) {
     worker->view.capacity_tokens = tokens > 0 ? (double)tokens : NAN;
 }
 
-void kvr_worker_show_load(kvr_worker *worker) {
+void kvr_worker_sync_load(kvr_worker *worker) {
     const kvr_load *own = &worker->load;
     const kvr_load *outside = &worker->outside_load;
     worker->view.active_requests = (double)own->active_requests + (double)outside->active_requests;
     worker->view.active_tokens = (double)own->active_tokens + (double)outside->active_tokens;
     worker->view.pending_prefill_tokens =
         (double)own->pending_prefill_tokens + (double)outside->pending_prefill_tokens;
+    worker->peak_requests = KVR_MAX(worker->peak_requests, worker->view.active_requests);
 }
 
 void kvr_worker_set_outside_load(kvr_worker *worker, const kvr_load *load) {
+    if (load->active_requests < worker->outside_load.active_requests ||
+        load->pending_prefill_tokens < worker->outside_load.pending_prefill_tokens) {
+        kvr_queue_wake(&worker->router->queue);
+    }
     worker->outside_load = *load;
-    kvr_worker_show_load(worker);
+    kvr_worker_sync_load(worker);
 }
 
 void kvr_worker_report(kvr_worker *worker, double running, double waiting, double kv_usage) {
@@ -82,6 +92,61 @@ void kvr_worker_report(kvr_worker *worker, double running, double waiting, doubl
     worker->view.engine_waiting = waiting;
     worker->view.engine_kv_usage = kv_usage;
     worker->report_s = kvr_router_now(worker->router);
+    /* The engine may have counted a request that ended while its figures were on their way. */
+    worker->facts.traits.engine_booked = worker->peak_requests;
+    worker->peak_requests = worker->view.active_requests;
+}
+
+static kvr_status add_metric(kvr_worker_facts *facts, kvr_text name) {
+    if (facts->metric_count == MAX_METRICS || name.size > KVR_MAX_NAME_BYTES) {
+        return KVR_ELIMIT;
+    }
+    char *copy = kvr_text_dup(name);
+    kvr_engine_metric *metrics =
+        copy ? realloc(facts->metrics, (facts->metric_count + 1) * sizeof *metrics) : NULL;
+    if (!metrics) {
+        free(copy);
+        return KVR_ENOMEM;
+    }
+    facts->metrics = metrics;
+    metrics[facts->metric_count++].name = (kvr_text){copy, name.size};
+    return KVR_OK;
+}
+
+kvr_status kvr_worker_set_metric(kvr_worker *worker, kvr_text name, double value) {
+    kvr_worker_facts *facts = &worker->facts;
+    uint32_t at = 0;
+    while (at < facts->metric_count && !kvr_text_equal(facts->metrics[at].name, name)) {
+        at++;
+    }
+    kvr_status status = at < facts->metric_count ? KVR_OK : add_metric(facts, name);
+    if (status == KVR_OK) {
+        const kvr_router *router = worker->router;
+        facts->metrics[at].value = value;
+        facts->metrics[at].expires_s = kvr_router_now(router) + router->options.engine_report_s;
+    }
+    return status;
+}
+
+void kvr_worker_set_role(kvr_worker *worker, kvr_role role) {
+    worker->facts.traits.role = role;
+}
+
+void kvr_worker_set_max_model_len(kvr_worker *worker, uint64_t tokens) {
+    worker->facts.traits.max_model_len = tokens > 0 ? (double)tokens : NAN;
+}
+
+void kvr_worker_set_condition(kvr_worker *worker, kvr_worker_condition condition,
+                              uint32_t failures) {
+    worker->facts.traits.condition = condition;
+    worker->facts.traits.failures = failures;
+}
+
+void kvr_worker_get_traits(const kvr_worker *worker, kvr_worker_traits *traits) {
+    *traits = worker->facts.traits;
+    if (!kvr_worker_has_report(worker, worker->router)) {
+        traits->engine_booked = NAN;
+    }
 }
 
 void *kvr_worker_context(const kvr_worker *worker) {

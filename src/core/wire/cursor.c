@@ -1,19 +1,22 @@
-/* The only file that leans on msgpack-c's internals. Its public decoder builds a tree, and reserves
- * memory for whatever count a header claims. The visitor under that decoder does neither. */
+/* The items that make up nearly all of a batch are read here: headers, unsigned integers, strings
+ * and nil. msgpack-c reads the other scalars. It is never given an array or a map, as it would
+ * build a tree, and reserve memory for whatever count the header claims. */
 #include "core/wire/cursor.h"
 
+#include <endian.h>
 #include <msgpack.h>
+#include <string.h>
 
 static const char TRUNCATED[] = "it is cut short";
 static const char NOT_MSGPACK[] = "it is not msgpack";
 
-void kvr_cursor_fail(kvr_cursor *cursor, const char *mistake) {
-    cursor->mistake = cursor->mistake ? cursor->mistake : mistake;
+void kvr_cursor_fail(kvr_cursor *cursor, const char *error) {
+    cursor->error = cursor->error ? cursor->error : error;
     cursor->at = cursor->end;
 }
 
-static kvr_item fail(kvr_cursor *cursor, const char *mistake) {
-    kvr_cursor_fail(cursor, mistake);
+static kvr_item fail(kvr_cursor *cursor, const char *error) {
+    kvr_cursor_fail(cursor, error);
     return (kvr_item){0};
 }
 
@@ -88,88 +91,55 @@ kvr_item kvr_cursor_next_plain(kvr_cursor *cursor) {
     return from_object(&object);
 }
 
-/* ---- The visitor --------------------------------------------------------------------------- */
+/* ---- The common items ---------------------------------------------------------------------- */
 
-#define RELEASE (MSGPACK_VERSION_MAJOR * 100 + MSGPACK_VERSION_MINOR)
-#if RELEASE == 303 || RELEASE == 400 || RELEASE == 600 || RELEASE == 601
+enum { LONGEST_HEAD = 9 }; /* a tag, and a 64-bit number */
 
-/* A callback's failure stops the visitor on the last byte that it read. Each header does that on
- * purpose, so the visitor never descends, and the caller reads the members as it sees fit. */
-enum { PAUSED = -100 };
-
-#define VISIT(name, result, item, ...)                                                             \
-    static inline int visit_##name(kvr_item *out, __VA_ARGS__, char *unused) {                     \
-        (void)unused;                                                                              \
-        *out = (item);                                                                             \
-        return (result);                                                                           \
-    }
-#define VISIT_UNSIGNED(width)                                                                      \
-    VISIT(uint##width, 0, ((kvr_item){.type = KVR_ITEM_UNSIGNED, .bits = value}), uint64_t value)
-#define VISIT_SIGNED(width) VISIT(int##width, 0, integer(value), int64_t value)
-
-VISIT_UNSIGNED(8)
-VISIT_UNSIGNED(16)
-VISIT_UNSIGNED(32)
-VISIT_UNSIGNED(64)
-VISIT_SIGNED(8)
-VISIT_SIGNED(16)
-VISIT_SIGNED(32)
-VISIT_SIGNED(64)
-VISIT(float, 0, ((kvr_item){.type = KVR_ITEM_FLOAT, .number = value}), double value)
-VISIT(double, 0, ((kvr_item){.type = KVR_ITEM_FLOAT, .number = value}), double value)
-VISIT(array, PAUSED, ((kvr_item){.type = KVR_ITEM_ARRAY, .size = size}), uint32_t size)
-VISIT(map, PAUSED, ((kvr_item){.type = KVR_ITEM_MAP, .size = size}), uint32_t size)
-
-static inline int found(kvr_item *out, kvr_item item) {
-    *out = item;
-    return 0;
+/* Takes the tag, and the big-endian number of `width` bytes after it. */
+static inline uint64_t take_number(kvr_cursor *cursor, unsigned width) {
+    uint64_t bits = 0;
+    memcpy(&bits, cursor->at + 1, sizeof bits);
+    cursor->at += 1 + width;
+    return be64toh(bits) >> (64 - 8 * width);
 }
 
-#define visit_str(out, base, data, size, unused) found(out, span(KVR_ITEM_STRING, data, size))
-#define visit_bin(out, base, data, size, unused) found(out, span(KVR_ITEM_BYTES, data, size))
-#define visit_nil(out, unused) found(out, (kvr_item){.type = KVR_ITEM_NIL})
-#define visit_true(out, unused) found(out, (kvr_item){.type = KVR_ITEM_OTHER})
-#define visit_false visit_true
-/* An extension's size counts its type byte, so 0 is a size that wrapped round. */
-#define visit_ext(out, base, data, size, unused) ((size) > 0 ? visit_true(out, unused) : -1)
-#define visit_root(out) 0
-#define visit_array_item(out, array, member) 0
-#define visit_map_item(out, map, key, value) 0
-
-#define MSGPACK_EMBED_STACK_SIZE 1
-#define msgpack_unpack_struct(name) struct visitor##name
-#define msgpack_unpack_func(type, name)                                                            \
-    static inline __attribute__((always_inline, unused)) type visitor##name
-#define msgpack_unpack_callback(name) visit##name
-#define msgpack_unpack_object char
-#define msgpack_unpack_user kvr_item
-
-#include <msgpack/unpack_define.h>
-#include <msgpack/unpack_template.h>
-
-kvr_item kvr_cursor_next(kvr_cursor *cursor) {
-    struct visitor_context visitor = {0};
-    size_t used = 0;
-    int result =
-        visitor_execute(&visitor, (const char *)cursor->at, kvr_cursor_left(cursor), &used);
-    if (result == PAUSED) {
-        cursor->at += used + 1;
-        return checked_header(cursor, visitor.user);
+static inline kvr_item take_span(kvr_cursor *cursor, kvr_item_type type, uint64_t size) {
+    if (size > kvr_cursor_left(cursor)) {
+        return fail(cursor, TRUNCATED);
     }
-    if (result <= 0) {
-        return fail(cursor, result == 0 ? TRUNCATED : NOT_MSGPACK);
-    }
-    cursor->at += used;
-    return visitor.user;
+    cursor->at += size;
+    return span(type, (const char *)cursor->at - size, (uint32_t)size);
 }
 
-#else
-
 kvr_item kvr_cursor_next(kvr_cursor *cursor) {
+    if (cursor->at == cursor->end) {
+        return fail(cursor, TRUNCATED);
+    }
+    unsigned tag = *cursor->at;
+    if (tag <= 0xc0) { /* the tag is all of the head */
+        cursor->at++;
+        if (tag < 0x80 || tag == 0xc0) {
+            return tag < 0x80 ? integer(tag) : (kvr_item){.type = KVR_ITEM_NIL};
+        }
+        kvr_item_type type = tag < 0x90 ? KVR_ITEM_MAP : KVR_ITEM_ARRAY;
+        return tag < 0xa0 ? checked_header(cursor, (kvr_item){.type = type, .size = tag & 0x0f})
+                          : take_span(cursor, KVR_ITEM_STRING, tag & 0x1f);
+    }
+    if (kvr_cursor_left(cursor) >= LONGEST_HEAD) {
+        if (tag >= 0xcc && tag <= 0xcf) {
+            uint64_t bits = take_number(cursor, 1U << (tag & 3));
+            return (kvr_item){.type = KVR_ITEM_UNSIGNED, .bits = bits};
+        }
+        if (tag == 0xd3) {
+            return integer((int64_t)take_number(cursor, 8));
+        }
+        if (tag == 0xc4 || tag == 0xd9) {
+            uint64_t size = take_number(cursor, 1);
+            return take_span(cursor, tag == 0xc4 ? KVR_ITEM_BYTES : KVR_ITEM_STRING, size);
+        }
+    }
     return kvr_cursor_next_plain(cursor);
 }
-
-#endif
 
 /* ---- Skipping ------------------------------------------------------------------------------ */
 
@@ -180,7 +150,7 @@ static uint64_t member_count(kvr_item item) {
 void kvr_cursor_skip(kvr_cursor *cursor, uint64_t count) {
     uint64_t outer[KVR_MAX_NESTING]; /* what is left of each enclosing value */
     size_t depth = 0;
-    while (!cursor->mistake && (count > 0 || depth > 0)) {
+    while (!cursor->error && (count > 0 || depth > 0)) {
         if (count == 0) {
             count = outer[--depth];
             continue;

@@ -1,8 +1,8 @@
-/* cursor.h: reads msgpack one item at a time, through msgpack-c, and allocates nothing.
- * The first mistake sticks and later reads give KVR_ITEM_NONE, so readers check once, at the end.
+/* cursor.h: reads msgpack one item at a time, and allocates nothing.
+ * The first error sticks and later reads give KVR_ITEM_NONE, so readers check once, at the end.
  */
-#ifndef KVR_WIRE_CURSOR_H
-#define KVR_WIRE_CURSOR_H
+#ifndef KVR_CORE_WIRE_CURSOR_H
+#define KVR_CORE_WIRE_CURSOR_H
 
 #include "kvroute.h"
 
@@ -35,7 +35,7 @@ typedef struct {
 typedef struct {
     const uint8_t *at;
     const uint8_t *end;
-    const char *mistake; /* NULL, or static text */
+    const char *error; /* NULL, or static text */
 } kvr_cursor;
 
 static inline kvr_cursor kvr_cursor_over(const void *data, size_t size) {
@@ -53,8 +53,7 @@ static inline kvr_text kvr_item_text(kvr_item item) {
 
 kvr_item kvr_cursor_next(kvr_cursor *cursor);
 
-/* The same through msgpack-c's public functions alone. kvr_cursor_next is this on a release of
- * msgpack-c whose internals have not been tested. */
+/* The same with every scalar read by msgpack-c. Tests hold both to one result. */
 kvr_item kvr_cursor_next_plain(kvr_cursor *cursor);
 
 /* Passes over the members of `item`, which was just read, if it has any. */
@@ -63,7 +62,7 @@ void kvr_cursor_skip_members(kvr_cursor *cursor, kvr_item item);
 /* Passes over `count` whole values. */
 void kvr_cursor_skip(kvr_cursor *cursor, uint64_t count);
 
-/* Keeps an earlier mistake. */
-void kvr_cursor_fail(kvr_cursor *cursor, const char *mistake);
+/* Keeps an earlier error. */
+void kvr_cursor_fail(kvr_cursor *cursor, const char *error);
 
 #endif

@@ -109,8 +109,8 @@ static void read_wrapped(kvr_draft *draft, kvr_item bytes) {
     kvr_cursor outer = draft->cursor;
     draft->cursor = kvr_cursor_over(bytes.data, bytes.size);
     read_fields(draft, kvr_cursor_next(&draft->cursor), &(shape){0});
-    if (draft->cursor.mistake) {
-        kvr_cursor_fail(&outer, draft->cursor.mistake);
+    if (draft->cursor.error) {
+        kvr_cursor_fail(&outer, draft->cursor.error);
     }
     draft->cursor = outer;
 }
@@ -157,9 +157,9 @@ static bool read_shaped(kvr_draft *draft, const shape *like) {
     *draft->event = like->event;
     kvr_draft_forget_notes(draft);
     draft->notes.seen = like->seen;
-    for (uint32_t i = 0; i < like->gap_count && !draft->cursor.mistake; i++) {
+    for (uint32_t i = 0; i < like->gap_count && !draft->cursor.error; i++) {
         kvr_draft_read(draft, like->gaps[i]);
-        if (!draft->cursor.mistake && !pass_fixed(&draft->cursor, like->fixed[i + 1])) {
+        if (!draft->cursor.error && !pass_fixed(&draft->cursor, like->fixed[i + 1])) {
             draft->cursor.at = start;
             return false;
         }
@@ -176,7 +176,7 @@ static void read_event(kvr_decoder *decoder, kvr_event *event) {
             read_in_full(decoder);
         }
     }
-    if (!draft->cursor.mistake) {
+    if (!draft->cursor.error) {
         kvr_draft_finish(draft);
     }
 }
@@ -221,7 +221,7 @@ static void read_events(kvr_decoder *decoder, uint32_t count, kvr_batch *batch) 
         kvr_cursor_fail(cursor, TOO_MANY_EVENTS);
     }
     /* Room follows the events that are really there, not the count that is claimed. */
-    for (size_t i = 0; i < count && !cursor->mistake; i++) {
+    for (size_t i = 0; i < count && !cursor->error; i++) {
         if (!KVR_RESERVE(decoder->events, i + 1)) {
             decoder->draft.out_of_memory = true;
             kvr_cursor_fail(cursor, "memory ran out");
@@ -237,7 +237,7 @@ static void read_events(kvr_decoder *decoder, uint32_t count, kvr_batch *batch) 
 static void read_batch(kvr_cursor *cursor, kvr_decoder *decoder, kvr_batch *batch) {
     kvr_item whole = kvr_cursor_next(cursor);
     bool has_events = false;
-    for (uint32_t i = 0; whole.type >= KVR_ITEM_ARRAY && i < whole.size && !cursor->mistake; i++) {
+    for (uint32_t i = 0; whole.type >= KVR_ITEM_ARRAY && i < whole.size && !cursor->error; i++) {
         part which = whole.type == KVR_ITEM_MAP ? part_named(read_key(cursor))
                                                 : (part)KVR_MIN(i, PART_OTHER);
         kvr_item item = kvr_cursor_next(cursor);
@@ -283,15 +283,15 @@ kvr_status kvr_decoder_decode(kvr_decoder *decoder, const void *payload, size_t 
     kvr_cursor *cursor = &decoder->draft.cursor;
     *cursor = kvr_cursor_over(payload, size);
     read_batch(cursor, decoder, batch);
-    if (!cursor->mistake) {
+    if (!cursor->error) {
         return KVR_OK;
     }
-    kvr_status status = decoder->draft.out_of_memory         ? KVR_ENOMEM
-                        : cursor->mistake == TOO_MANY_EVENTS ? KVR_ELIMIT
-                                                             : KVR_EINVAL;
+    kvr_status status = decoder->draft.out_of_memory       ? KVR_ENOMEM
+                        : cursor->error == TOO_MANY_EVENTS ? KVR_ELIMIT
+                                                           : KVR_EINVAL;
     *batch = (kvr_batch){0};
     reset(decoder);
-    return kvr_fail(error, status, "cannot read a message of %zu bytes: %s", size, cursor->mistake);
+    return kvr_fail(error, status, "cannot read a message of %zu bytes: %s", size, cursor->error);
 }
 
 bool kvr_payload_rank(kvr_text payload, uint32_t *dp_rank) {
@@ -299,7 +299,7 @@ bool kvr_payload_rank(kvr_text payload, uint32_t *dp_rank) {
     kvr_batch batch = {0};
     read_batch(&cursor, NULL, &batch);
     *dp_rank = batch.dp_rank;
-    return batch.has_rank && !cursor.mistake;
+    return batch.has_rank && !cursor.error;
 }
 
 bool kvr_payload_rank_hint(kvr_text payload, uint32_t *dp_rank) {

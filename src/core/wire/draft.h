@@ -1,13 +1,13 @@
 /* draft.h: an event while its fields are read. They come in any order, so whatever depends on two
  * of them waits for the end. */
-#ifndef KVR_WIRE_DRAFT_H
-#define KVR_WIRE_DRAFT_H
+#ifndef KVR_CORE_WIRE_DRAFT_H
+#define KVR_CORE_WIRE_DRAFT_H
 
 #include "core/base/arena.h"
 #include "core/wire/fields.h"
 #include "core/wire/integers.h"
 
-#define KVR_NOWHERE UINT32_MAX /* as a position in a list */
+#define KVR_NO_POSITION UINT32_MAX /* as a position in a list */
 
 /* What a draft knows that its event has no room for. */
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
 } kvr_draft;
 
 static inline void kvr_draft_forget_notes(kvr_draft *draft) {
-    draft->notes = (kvr_notes){.wide_token = KVR_NOWHERE, .opaque_block = KVR_NOWHERE};
+    draft->notes = (kvr_notes){.wide_token = KVR_NO_POSITION, .opaque_block = KVR_NO_POSITION};
 }
 
 /* Memory until the next message. NULL if it ran out. */

@@ -86,7 +86,7 @@ static uint32_t first_keyed_block(kvr_event *event) {
             return block;
         }
     }
-    return KVR_NOWHERE;
+    return KVR_NO_POSITION;
 }
 
 static void finish_store(kvr_draft *draft) {
@@ -100,7 +100,7 @@ static void finish_store(kvr_draft *draft) {
         uint32_t keyed = first_keyed_block(event);
         first = KVR_MIN(first, keyed);
     }
-    if (notes->wide_token != KVR_NOWHERE) {
+    if (notes->wide_token != KVR_NO_POSITION) {
         /* A sparse store does not say which hash a token belongs to. */
         first = is_dense(event) ? KVR_MIN(first, notes->wide_token / event->block_size) : 0;
     }
@@ -117,7 +117,7 @@ void kvr_draft_finish(kvr_draft *draft) {
     if (bad != 0) {
         *event = (kvr_event){.type = event->type,
                              .medium = event->medium,
-                             .fault = kvr_wire_field_fault((kvr_wire_field)__builtin_ctz(bad))};
+                             .fault = kvr_wire_field_error((kvr_wire_field)__builtin_ctz(bad))};
     } else if (event->type == KVR_EVENT_STORED) {
         finish_store(draft);
     }

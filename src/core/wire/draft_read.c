@@ -181,7 +181,7 @@ static bool fill_tokens(kvr_draft *draft, token_list *list) {
 }
 
 static bool read_tokens(kvr_draft *draft, kvr_item item) {
-    draft->notes.wide_token = KVR_NOWHERE;
+    draft->notes.wide_token = KVR_NO_POSITION;
     token_list list = {.count = item.type == KVR_ITEM_ARRAY ? item.size : 0};
     bool good =
         item.type == KVR_ITEM_ARRAY ? fill_tokens(draft, &list) : nil_or_refuse(draft, item);
@@ -203,7 +203,7 @@ static uint32_t first_filled(kvr_draft *draft, kvr_item list) {
     /* Plain text has a nil for every block. If each byte equals the next, the first tells all. */
     const uint8_t *start = draft->cursor.at;
     bool alike = list.size >= LONG_ARRAY && memcmp(start, start + 1, list.size - 1) == 0;
-    for (uint32_t i = 0; i < list.size && !draft->cursor.mistake; i++) {
+    for (uint32_t i = 0; i < list.size && !draft->cursor.error; i++) {
         kvr_item entry = kvr_cursor_next(&draft->cursor);
         if (entry.type == KVR_ITEM_NIL && alike) {
             draft->cursor.at = start + list.size;
@@ -214,7 +214,7 @@ static uint32_t first_filled(kvr_draft *draft, kvr_item list) {
             return i;
         }
     }
-    return KVR_NOWHERE;
+    return KVR_NO_POSITION;
 }
 
 static bool read_extra_keys(kvr_draft *draft, kvr_item list, const uint8_t *start) {
@@ -223,7 +223,7 @@ static bool read_extra_keys(kvr_draft *draft, kvr_item list, const uint8_t *star
     if (list.type != KVR_ITEM_ARRAY) {
         return nil_or_refuse(draft, list);
     }
-    draft->notes.has_extra_keys = first_filled(draft, list) != KVR_NOWHERE;
+    draft->notes.has_extra_keys = first_filled(draft, list) != KVR_NO_POSITION;
     draft->event->extra_keys = (kvr_text){(const char *)start, (size_t)(draft->cursor.at - start)};
     return true;
 }

@@ -151,8 +151,8 @@ static kvr_text next_opaque_entry(kvr_cursor *keys) {
     if (entry.type == KVR_ITEM_MAP) {
         kvr_cursor_skip_members(keys, entry);
     }
-    return opaque && !keys->mistake ? (kvr_text){(const char *)start, (size_t)(keys->at - start)}
-                                    : (kvr_text){0};
+    return opaque && !keys->error ? (kvr_text){(const char *)start, (size_t)(keys->at - start)}
+                                  : (kvr_text){0};
 }
 
 /* An item in the form of vLLM's images, for a block whose own item is not at hand. */

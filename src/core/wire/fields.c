@@ -44,7 +44,7 @@ kvr_text kvr_wire_field_name(kvr_wire_field field) {
     return FIELDS[field].name;
 }
 
-const char *kvr_wire_field_fault(kvr_wire_field field) {
+const char *kvr_wire_field_error(kvr_wire_field field) {
     return FIELDS[field].fault;
 }
 

@@ -1,6 +1,6 @@
 /* fields.h: the names of events and their fields, and each field's slot in the array forms. */
-#ifndef KVR_WIRE_FIELDS_H
-#define KVR_WIRE_FIELDS_H
+#ifndef KVR_CORE_WIRE_FIELDS_H
+#define KVR_CORE_WIRE_FIELDS_H
 
 #include "kvroute.h"
 
@@ -37,7 +37,7 @@ kvr_wire_field kvr_wire_field_named(kvr_text name);
 kvr_wire_field kvr_wire_field_in_slot(kvr_event_type type, uint32_t slot);
 
 /* Static text, for an event in which the field cannot be read. */
-const char *kvr_wire_field_fault(kvr_wire_field field);
+const char *kvr_wire_field_error(kvr_wire_field field);
 
 /* A bit for each field that means something in an event of this type. */
 uint32_t kvr_event_fields(kvr_event_type type);

@@ -2,8 +2,8 @@
  * A reader takes as many of the `count` members as it can, and returns how many. It stops at any
  * form that engines seldom send, and near the input's end, and leaves those to the cursor.
  * It may write to any of the `count` places. */
-#ifndef KVR_WIRE_INTEGERS_H
-#define KVR_WIRE_INTEGERS_H
+#ifndef KVR_CORE_WIRE_INTEGERS_H
+#define KVR_CORE_WIRE_INTEGERS_H
 
 #include "core/wire/cursor.h"
 

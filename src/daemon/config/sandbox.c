@@ -10,27 +10,16 @@
 #include "core/policy/watched.h"
 #include "daemon/config/script.h"
 
-/* A LuaJIT without GC64 takes no allocator. There, only the other limits bound the memory. */
-static lua_State *new_state(void) {
-    kvr_arena *arena = kvr_arena_new(KVR_MAX_CONFIG_MEMORY_BYTES);
-    lua_State *lua = arena ? lua_newstate(kvr_arena_resize, arena) : NULL;
-    if (!lua) {
-        kvr_arena_free(arena);
-        return luaL_newstate();
-    }
-    return lua;
-}
-
-static kvr_arena *arena_of(lua_State *lua) {
+static kvr_vm_arena *arena_of(lua_State *lua) {
     void *context;
-    return lua_getallocf(lua, &context) == kvr_arena_resize ? context : NULL;
+    return lua_getallocf(lua, &context) == kvr_vm_arena_resize ? context : NULL;
 }
 
 /* With the JIT off, nothing of it lies outside its arena. */
 void kvr_script_close(lua_State *lua) {
-    kvr_arena *arena = arena_of(lua);
+    kvr_vm_arena *arena = arena_of(lua);
     if (arena) {
-        kvr_arena_free(arena);
+        kvr_vm_arena_free(arena);
     } else {
         lua_close(lua);
     }
@@ -49,7 +38,7 @@ static void load(lua_State *lua, kvr_text source) {
     }
 }
 
-/* Pushes what a function of mistakes.lua makes of the source, and of the value on top. */
+/* Pushes what a function of errors.lua makes of the source, and of the value on top. */
 static void consult(lua_State *lua, const char *function, kvr_text source) {
     load(lua, kvr_asset_find("src/daemon/config/assets/errors.lua"));
     lua_call(lua, 0, 1);
@@ -111,15 +100,15 @@ static int call_run(lua_State *lua, kvr_text *source) {
 }
 
 lua_State *kvr_script_run(const char *path, kvr_text source, kvr_error *error) {
-    lua_State *lua = new_state();
+    kvr_vm_arena *arena;
+    lua_State *lua = kvr_vm_arena_new_state(KVR_MAX_CONFIG_MEMORY_BYTES, &arena);
     if (!lua) {
         kvr_error_set(error, "%s: out of memory", path);
         return NULL;
     }
-    kvr_arena *arena = arena_of(lua);
     int status = call_run(lua, &source);
     if (status == KVR_LUA_ABANDONED) {
-        kvr_arena_free(arena);
+        kvr_vm_arena_free(arena);
         kvr_error_set(error, "%s: still running after %d s; is a pattern slow?", path,
                       KVR_MAX_CONFIG_S);
         return NULL;

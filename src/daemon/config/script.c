@@ -1,4 +1,4 @@
-/* Reads a configuration's table into its struct, and says where a mistake is. */
+/* Reads a configuration's table into its struct, and says where an error is. */
 #include "daemon/config/script.h"
 
 #include <ctype.h>
@@ -10,7 +10,7 @@
 #include "core/base/status.h"
 
 /* The value in hand is always on top of the Lua stack. A failure leaves the stack, `path`, `key`
- * and `value` as they were at the fault. */
+ * and `value` as they were at the error. */
 typedef struct {
     lua_State *lua;
     kvr_config *config;

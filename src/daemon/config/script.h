@@ -1,6 +1,6 @@
 /* script.h: running a configuration file, and reading the table that it returns. */
-#ifndef KVR_CONFIG_SCRIPT_H
-#define KVR_CONFIG_SCRIPT_H
+#ifndef KVR_DAEMON_CONFIG_SCRIPT_H
+#define KVR_DAEMON_CONFIG_SCRIPT_H
 
 #include "daemon/config/config.h"
 

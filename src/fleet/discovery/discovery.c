@@ -6,35 +6,61 @@
 
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "fleet/discovery/service.h"
+#include "fleet/discovery/dns_name.h"
+#include "fleet/discovery/kube_target.h"
 #include "io/net/resolver.h"
 
-enum { MAX_NAMES = 64 };
+enum { MAX_SOURCES = 64 };
 static const double DEFAULT_INTERVAL_S = 5;
+static const char DEFAULT_ACCOUNT[] = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/* One of the two is set. */
+typedef struct {
+    kvr_dns_name *name;
+    kvr_kube_target *target;
+} source;
 
 struct kvr_discovery {
-    kvr_service_context context;
-    kvr_service *services[MAX_NAMES];
+    kvr_discovery_context context;
+    source sources[MAX_SOURCES];
     size_t count;
     bool was_ready; /* before the last update, which must not take the daemon out of service */
 };
 
-kvr_status kvr_discovery_check_spec(const kvr_spec *spec, kvr_error *error) {
+static const char *url_of(source self) {
+    return self.name ? self.name->spec.url : self.target->spec.url;
+}
+
+static void free_source(source self, bool remove_workers) {
+    if (self.name) {
+        kvr_dns_name_free(self.name, remove_workers);
+    } else {
+        kvr_kube_target_free(self.target, remove_workers);
+    }
+}
+
+static kvr_status check_dns_spec(const kvr_spec *spec, kvr_error *error) {
     kvr_url url;
-    kvr_places places;
+    kvr_sockaddrs addresses;
     kvr_status status = kvr_url_parse(kvr_text_of(spec->url), &url, error);
     if (status != KVR_OK) {
         return status;
     }
-    if (kvr_places_of_number(&url.address, &places)) {
+    if (kvr_places_of_number(&url.address, &addresses)) {
         return kvr_fail(error, KVR_EINVAL, "%s is an address, not a DNS name: make it a worker",
                         url.address.host);
     }
-    if (spec->has_instance_id) {
-        return kvr_fail(error, KVR_EINVAL, "%s stands for many workers, so it takes no instance_id",
-                        url.address.host);
-    }
     return kvr_spec_check(spec, error);
+}
+
+kvr_status kvr_discovery_check_spec(const kvr_spec *spec, kvr_error *error) {
+    kvr_status status = kvr_is_kube_url(spec->url) ? kvr_kube_target_check(spec, error)
+                                                   : check_dns_spec(spec, error);
+    if (status == KVR_OK && spec->has_instance_id) {
+        return kvr_fail(error, KVR_EINVAL, "%s stands for many workers, so it takes no instance_id",
+                        spec->url);
+    }
+    return status;
 }
 
 static kvr_status read_resolver(const char *text, struct sockaddr_in *resolver, kvr_error *error) {
@@ -61,61 +87,79 @@ kvr_status kvr_discovery_check_resolver(const char *resolver, kvr_error *error) 
 }
 
 static kvr_status check(const kvr_discovery_options *options, kvr_error *error) {
-    if (options->spec_count > MAX_NAMES) {
-        return kvr_fail(error, KVR_ELIMIT, "more than %d DNS names to discover", MAX_NAMES);
+    if (options->spec_count > MAX_SOURCES) {
+        return kvr_fail(error, KVR_ELIMIT, "more than %d DNS names and pools to discover",
+                        MAX_SOURCES);
     }
     kvr_status status = kvr_discovery_check_resolver(options->resolver, error);
     for (size_t i = 0; status == KVR_OK && i < options->spec_count; i++) {
         status = kvr_discovery_check_spec(&options->specs[i], error);
+        if (status == KVR_OK && kvr_is_kube_url(options->specs[i].url)) {
+            status = kvr_kube_server(&(kvr_url){0}, error);
+        }
     }
     return status;
 }
 
-static bool is_wanted(const kvr_service *service, const kvr_discovery_options *options) {
+static bool is_wanted(source self, const kvr_discovery_options *options) {
     for (size_t i = 0; i < options->spec_count; i++) {
-        if (strcmp(service->spec.url, options->specs[i].url) == 0) {
+        if (strcmp(url_of(self), options->specs[i].url) == 0) {
             return true;
         }
     }
     return false;
 }
 
-static void dismiss_unwanted(kvr_discovery *discovery, const kvr_discovery_options *options) {
+static void remove_unwanted(kvr_discovery *discovery, const kvr_discovery_options *options) {
     for (size_t i = discovery->count; i-- > 0;) {
-        if (!is_wanted(discovery->services[i], options)) {
-            kvr_service_free(discovery->services[i], true);
-            discovery->services[i] = discovery->services[--discovery->count];
+        if (!is_wanted(discovery->sources[i], options)) {
+            free_source(discovery->sources[i], true);
+            discovery->sources[i] = discovery->sources[--discovery->count];
         }
     }
 }
 
-/* False if memory ran out. */
-static bool follow(kvr_discovery *discovery, const kvr_spec *spec) {
+static bool follow(kvr_discovery *discovery, const kvr_spec *spec, kvr_error *error) {
+    kvr_error_set(error, "out of memory");
     for (size_t i = 0; i < discovery->count; i++) {
-        if (strcmp(discovery->services[i]->spec.url, spec->url) == 0) {
-            return kvr_service_edit(discovery->services[i], spec);
+        source old = discovery->sources[i];
+        if (strcmp(url_of(old), spec->url) == 0) {
+            return old.name ? kvr_dns_name_edit(old.name, spec)
+                            : kvr_kube_target_edit(old.target, spec);
         }
     }
-    kvr_service *service = kvr_service_new(&discovery->context, spec);
-    if (service) {
-        discovery->services[discovery->count++] = service;
+    source added = {0};
+    if (kvr_is_kube_url(spec->url)) {
+        added.target = kvr_kube_target_new(&discovery->context, spec, error);
+    } else {
+        added.name = kvr_dns_name_new(&discovery->context, spec);
     }
-    return service != NULL;
+    if (added.name || added.target) {
+        discovery->sources[discovery->count++] = added;
+    }
+    return added.name || added.target;
 }
 
 static kvr_status apply(kvr_discovery *discovery, const kvr_discovery_options *options,
                         kvr_error *error) {
+    kvr_discovery_context *context = &discovery->context;
     kvr_status status = check(options, error);
     if (status != KVR_OK) {
         return status;
     }
-    read_resolver(options->resolver, &discovery->context.resolver, NULL);
-    discovery->context.interval_s =
-        options->interval_s > 0 ? options->interval_s : DEFAULT_INTERVAL_S;
-    dismiss_unwanted(discovery, options);
+    char *account =
+        strdup(options->kubernetes_account ? options->kubernetes_account : DEFAULT_ACCOUNT);
+    if (!account) {
+        return kvr_fail(error, KVR_ENOMEM, "out of memory");
+    }
+    free(context->account);
+    context->account = account;
+    read_resolver(options->resolver, &context->resolver, NULL);
+    context->interval_s = options->interval_s > 0 ? options->interval_s : DEFAULT_INTERVAL_S;
+    remove_unwanted(discovery, options);
     for (size_t i = 0; i < options->spec_count; i++) {
-        if (!follow(discovery, &options->specs[i])) {
-            return kvr_fail(error, KVR_ENOMEM, "out of memory");
+        if (!follow(discovery, &options->specs[i], error)) {
+            return KVR_EIO;
         }
     }
     return KVR_OK;
@@ -127,7 +171,7 @@ kvr_discovery *kvr_discovery_new(const kvr_discovery_options *options, kvr_error
         kvr_error_set(error, "out of memory");
         return NULL;
     }
-    discovery->context = (kvr_service_context){.base = options->base, .fleet = options->fleet};
+    discovery->context = (kvr_discovery_context){.base = options->base, .fleet = options->fleet};
     if (apply(discovery, options, error) != KVR_OK) {
         kvr_discovery_free(discovery);
         return NULL;
@@ -143,35 +187,60 @@ kvr_status kvr_discovery_update(kvr_discovery *discovery, const kvr_discovery_op
 
 bool kvr_discovery_ready(const kvr_discovery *discovery) {
     for (size_t i = 0; !discovery->was_ready && i < discovery->count; i++) {
-        if (!discovery->services[i]->answered) {
+        source self = discovery->sources[i];
+        if (!(self.name ? self.name->answered : self.target->answered)) {
             return false;
         }
     }
     return true;
 }
 
+double kvr_discovery_priority(const kvr_discovery *discovery, kvr_text objective) {
+    for (size_t i = 0; i < discovery->count; i++) {
+        const kvr_kube_target *target = discovery->sources[i].target;
+        const kvr_kube_object *found = target ? kvr_kube_target_objective(target, objective) : NULL;
+        if (found) {
+            return (double)found->priority;
+        }
+    }
+    return 0;
+}
+
 void kvr_discovery_write_metrics(const kvr_discovery *discovery, kvr_prom *prom) {
-    static const char *const RESULT_NAMES[KVR_DNS_RESULT_COUNT] = {"failed", "found", "none"};
+    static const char *const DNS_RESULTS[KVR_DNS_RESULT_COUNT] = {"failed", "found", "none"};
+    static const char *const KUBE_RESULTS[KVR_KUBE_RESULT_COUNT] = {
+        "ok", "expired", "unauthorized", "forbidden", "not_found", "failed"};
     if (discovery->count == 0) {
         return;
     }
     kvr_prom_family(prom, "kvroute_discovery_lookups_total", KVR_COUNTER,
                     "DNS lookups of workers, by result.");
     for (size_t i = 0; i < KVR_DNS_RESULT_COUNT; i++) {
-        kvr_prom_sample(prom, KVR_LABELS("result", RESULT_NAMES[i]),
+        kvr_prom_sample(prom, KVR_LABELS("result", DNS_RESULTS[i]),
                         (double)discovery->context.lookups[i]);
+    }
+    kvr_prom_family(prom, "kvroute_kubernetes_requests_total", KVR_COUNTER,
+                    "Lists and watches of the Kubernetes API, by how they ended.");
+    for (size_t i = 0; i < KVR_KUBE_RESULT_COUNT; i++) {
+        kvr_prom_sample(prom, KVR_LABELS("result", KUBE_RESULTS[i]),
+                        (double)discovery->context.kube_requests[i]);
     }
     kvr_prom_family(prom, "kvroute_discovery_addresses", KVR_GAUGE,
                     "The addresses that each discovered URL stands for.");
     for (size_t i = 0; i < discovery->count; i++) {
-        const kvr_service *service = discovery->services[i];
-        kvr_prom_sample(prom, KVR_LABELS("url", service->spec.url), service->address_count);
+        source self = discovery->sources[i];
+        kvr_prom_sample(prom, KVR_LABELS("url", url_of(self)),
+                        (double)(self.name ? self.name->address_count : self.target->worker_count));
     }
 }
 
 void kvr_discovery_free(kvr_discovery *discovery) {
-    for (size_t i = 0; discovery && i < discovery->count; i++) {
-        kvr_service_free(discovery->services[i], false);
+    if (!discovery) {
+        return;
     }
+    for (size_t i = 0; i < discovery->count; i++) {
+        free_source(discovery->sources[i], false);
+    }
+    free(discovery->context.account);
     free(discovery);
 }

@@ -1,7 +1,7 @@
-/* discovery.h: keeps one worker in the fleet for each address of a DNS name, such as that of a
- * Kubernetes headless service. */
-#ifndef KVR_DISCOVERY_DISCOVERY_H
-#define KVR_DISCOVERY_DISCOVERY_H
+/* discovery.h: keeps one worker in the fleet for each address of a DNS name, and for each pod of a
+ * Kubernetes InferencePool, label selector or Service. */
+#ifndef KVR_FLEET_DISCOVERY_DISCOVERY_H
+#define KVR_FLEET_DISCOVERY_DISCOVERY_H
 
 #include "core/base/prom.h"
 #include "fleet/fleet.h"
@@ -12,11 +12,13 @@ typedef struct kvr_discovery kvr_discovery;
 typedef struct {
     struct event_base *base;
     kvr_fleet *fleet;
-    /* Each has the name as its URL's host. An event endpoint with that host moves with the URL. */
+    /* Each has a DNS name as its URL's host, or a URL as in kube_url.h. An event endpoint at that
+     * name, or at "pod", moves to each address. */
     const kvr_spec *specs;
-    size_t spec_count;    /* may be 0 */
-    double interval_s;    /* 0 is 5 */
-    const char *resolver; /* "IPV4[:PORT]", or NULL for those in /etc/resolv.conf */
+    size_t spec_count;              /* may be 0 */
+    double interval_s;              /* 0 is 5 */
+    const char *resolver;           /* "IPV4[:PORT]", or NULL for those in /etc/resolv.conf */
+    const char *kubernetes_account; /* the service account's directory; NULL is a pod's own */
 } kvr_discovery_options;
 
 /* Each checks one option, and asks no resolver. */
@@ -31,8 +33,11 @@ kvr_discovery *kvr_discovery_new(const kvr_discovery_options *options, kvr_error
 kvr_status kvr_discovery_update(kvr_discovery *discovery, const kvr_discovery_options *options,
                                 kvr_error *error);
 
-/* True once the first lookup of each name given at the start has ended, well or badly. */
+/* True once the first lookup or list of each spec given at the start has ended, well or badly. */
 bool kvr_discovery_ready(const kvr_discovery *discovery);
+
+/* The priority of a followed pool's InferenceObjective, or 0 if there is none of that name. */
+double kvr_discovery_priority(const kvr_discovery *discovery, kvr_text objective);
 
 void kvr_discovery_write_metrics(const kvr_discovery *discovery, kvr_prom *prom);
 

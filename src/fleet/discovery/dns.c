@@ -30,7 +30,10 @@ static kvr_dns_result read_answer(kvr_dns_query *query, const unsigned char *byt
 }
 
 /* With no `domain` it takes the name as given. */
-static kvr_dns_result ask(res_state state, kvr_dns_query *query, const char *domain) {
+static kvr_dns_result query_domain(res_state state, kvr_dns_query *query, const char *domain,
+                                   int family) {
+    query->family = family;
+    query->count = 0;
     unsigned char answer[NS_MAXMSG];
     ns_type type = query->family == AF_INET ? ns_t_a : ns_t_aaaa;
     int size = res_nquerydomain(state, query->name.host, domain, ns_c_in, (int)type, answer,
@@ -38,8 +41,8 @@ static kvr_dns_result ask(res_state state, kvr_dns_query *query, const char *dom
     if (size >= 0) {
         return read_answer(query, answer, KVR_MIN(size, NS_MAXMSG), type);
     }
-    bool denied = state->res_h_errno == HOST_NOT_FOUND || state->res_h_errno == NO_DATA;
-    return denied ? KVR_DNS_NONE : KVR_DNS_FAILED;
+    bool is_absent = state->res_h_errno == HOST_NOT_FOUND || state->res_h_errno == NO_DATA;
+    return is_absent ? KVR_DNS_NONE : KVR_DNS_FAILED;
 }
 
 /* Lists the domains to try, in the order of resolv.conf(5). */
@@ -64,15 +67,16 @@ static size_t list_domains(res_state state, const char *name, const char *domain
 
 /* res_nsearch can report one domain's denial though another timed out, which would pass for the
  * end of every worker. Here a name has no address only if all of its domains say so. */
-static kvr_dns_result search(res_state state, kvr_dns_query *query, int family) {
+static kvr_dns_result search(res_state state, kvr_dns_query *query) {
     const char *domains[MAXDNSRCH + 1];
     size_t count = list_domains(state, query->name.host, domains);
-    double patient_until_s = kvr_now_s() + TIMEOUT_S;
+    double deadline_s = kvr_now_s() + TIMEOUT_S;
     kvr_dns_result worst = KVR_DNS_NONE;
-    query->family = family;
-    for (size_t i = 0; i < count && (worst == KVR_DNS_NONE || kvr_now_s() < patient_until_s); i++) {
-        query->count = 0;
-        kvr_dns_result result = ask(state, query, domains[i]);
+    for (size_t i = 0; i < count && (worst == KVR_DNS_NONE || kvr_now_s() < deadline_s); i++) {
+        kvr_dns_result result = query_domain(state, query, domains[i], AF_INET);
+        if (result == KVR_DNS_NONE) {
+            result = query_domain(state, query, domains[i], AF_INET6);
+        }
         if (result == KVR_DNS_FOUND) {
             return result;
         }
@@ -92,9 +96,6 @@ void kvr_dns_ask(kvr_dns_query *query) {
         state.nsaddr_list[0] = query->resolver;
         state.nscount = 1;
     }
-    query->result = search(&state, query, AF_INET);
-    if (query->result == KVR_DNS_NONE) {
-        query->result = search(&state, query, AF_INET6);
-    }
+    query->result = search(&state, query);
     res_nclose(&state);
 }

@@ -2,8 +2,8 @@
  *
  * It uses the C library's resolver, which repeats a truncated query over
  * TCP. libevent 2.1's does not, and keeps only 32 addresses. */
-#ifndef KVR_DISCOVERY_DNS_H
-#define KVR_DISCOVERY_DNS_H
+#ifndef KVR_FLEET_DISCOVERY_DNS_H
+#define KVR_FLEET_DISCOVERY_DNS_H
 
 #include <netinet/in.h>
 

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/base/sorted.h"
+
 static kvr_kept **slot(const kvr_backlog *backlog, size_t position) {
     return &backlog->ring[(backlog->first + position) & (backlog->capacity - 1)];
 }
@@ -44,16 +46,8 @@ bool kvr_backlog_add(kvr_backlog *backlog, uint64_t seq, kvr_text payload) {
 }
 
 const kvr_kept *kvr_backlog_from(const kvr_backlog *backlog, uint64_t seq) {
-    size_t low = 0;
-    for (size_t high = backlog->count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if ((*slot(backlog, middle))->seq < seq) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low < backlog->count ? *slot(backlog, low) : NULL;
+    KVR_LOWER_BOUND(at, backlog->count, (*slot(backlog, at))->seq < seq);
+    return at < backlog->count ? *slot(backlog, at) : NULL;
 }
 
 kvr_kept *kvr_backlog_take(kvr_backlog *backlog) {

@@ -1,6 +1,6 @@
 /* backlog.h: a bounded queue of numbered batches, in rising order. The oldest make room. */
-#ifndef KVR_SOURCE_BACKLOG_H
-#define KVR_SOURCE_BACKLOG_H
+#ifndef KVR_FLEET_EVENTS_BACKLOG_H
+#define KVR_FLEET_EVENTS_BACKLOG_H
 
 #include "kvroute.h"
 

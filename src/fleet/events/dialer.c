@@ -3,6 +3,15 @@
 
 static const double REDIAL_S = 0.5;
 
+/* libzmq reports no disconnection that it was asked for. */
+void kvr_dialer_reconnect(kvr_source *source, double now_s) {
+    kvr_dialer *dialer = &source->dialer;
+    dialer->redial_s = 0;
+    zmq_disconnect(dialer->subscriber.messages.socket, source->endpoint);
+    kvr_source_set_connected(source, false, now_s);
+    kvr_zsocket_connect(&dialer->subscriber.messages, source->endpoint, NULL);
+}
+
 /* libzmq drops a peer that breaks the protocol or sends too large a frame, and never retries. */
 static void redial(kvr_source *source, double now_s) {
     kvr_dialer *dialer = &source->dialer;
@@ -10,9 +19,7 @@ static void redial(kvr_source *source, double now_s) {
                     "%s: %s is no ZMQ publisher, or sent a message of over %d MiB", source->name,
                     source->endpoint, KVR_MAX_MESSAGE_BYTES >> 20);
     source->sequencer.counts.bad_frames++;
-    dialer->redial_s = 0;
-    zmq_disconnect(dialer->subscriber.messages.socket, source->endpoint);
-    kvr_zsocket_connect(&dialer->subscriber.messages, source->endpoint, NULL);
+    kvr_dialer_reconnect(source, now_s);
 }
 
 static bool on_report(void *context, double now_s) {
@@ -31,9 +38,26 @@ static bool on_report(void *context, double now_s) {
     return report != 0;
 }
 
+/* libzmq's reading side tells the receiving thread of its progress only every half a queue. So a
+ * queue may be shortened only while a message waits, whose reading makes that report, and may never
+ * be lengthened: otherwise each side would wait for the other. */
+static void shorten_queue(kvr_dialer *dialer) {
+    kvr_zsocket *messages = &dialer->subscriber.messages;
+    int events = 0;
+    zmq_getsockopt(messages->socket, ZMQ_EVENTS, &events, &(size_t){sizeof events});
+    if (events & ZMQ_POLLIN) {
+        dialer->has_short_queue = true;
+        kvr_zsocket_set(messages, ZMQ_RCVHWM, KVR_QUEUED_LARGE_BATCHES);
+    }
+}
+
 static bool on_message(void *context, double now_s) {
     kvr_source *source = context;
     kvr_message message;
+    if (source->largest_bytes > KVR_QUEUED_BYTES / KVR_QUEUED_BATCHES &&
+        !source->dialer.has_short_queue) {
+        shorten_queue(&source->dialer);
+    }
     if (!kvr_zsocket_receive(&source->dialer.subscriber.messages, &message)) {
         return false;
     }
@@ -55,8 +79,11 @@ kvr_status kvr_dialer_open(kvr_source *source, kvr_error *error) {
                                                ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CONNECT_RETRIED,
                                     .topic = source->topic};
     kvr_status status = kvr_subscriber_open(subscriber, source->sockets, &config, error);
-    return status != KVR_OK ? status
-                            : kvr_zsocket_connect(&subscriber->messages, source->endpoint, error);
+    if (status != KVR_OK) {
+        return status;
+    }
+    kvr_zsocket_set(&subscriber->messages, ZMQ_RCVHWM, KVR_QUEUED_BATCHES);
+    return kvr_zsocket_connect(&subscriber->messages, source->endpoint, error);
 }
 
 void kvr_dialer_close(kvr_source *source) {

@@ -6,7 +6,6 @@
 #include "core/base/sorted.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "core/wire/decoder.h"
 #include "fleet/events/intake.h"
 
 struct kvr_listener {
@@ -35,16 +34,9 @@ static bool comes_before(const kvr_source *source, kvr_text topic, uint32_t dp_r
 }
 
 static size_t place_of(const kvr_listener *listener, kvr_text topic, uint32_t dp_rank) {
-    size_t low = 0;
-    for (size_t high = listener->sources.count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (comes_before(listener->sources.items[middle], topic, dp_rank)) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
+    KVR_LOWER_BOUND(at, listener->sources.count,
+                    comes_before(listener->sources.items[at], topic, dp_rank));
+    return at;
 }
 
 /* With no rank, the topic's first source. */
@@ -190,6 +182,7 @@ static kvr_status bind_socket(kvr_listener *listener, kvr_error *error) {
     if (status != KVR_OK) {
         return status;
     }
+    kvr_zsocket_set(&listener->subscriber.messages, ZMQ_RCVHWM, KVR_QUEUED_BATCHES);
     kvr_zsocket_set(&listener->subscriber.messages, ZMQ_BACKLOG, 4096); /* a fleet comes at once */
     return kvr_zsocket_bind(&listener->subscriber.messages, listener->asked, &listener->bound,
                             error);

@@ -145,8 +145,9 @@ static bool on_replay(void *context, double now_s) {
 
 /* ---- Opening and sending ------------------------------------------------------------------- */
 
-static kvr_status open_socket(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error) {
-    kvr_status status = kvr_zsocket_open(zsocket, type, task, error);
+static kvr_status open_socket(kvr_zsocket *zsocket, kvr_sockets *sockets, int type,
+                              kvr_work_fn work, kvr_publisher *publisher, kvr_error *error) {
+    kvr_status status = kvr_zsocket_init(zsocket, sockets, type, work, publisher, error);
     if (status == KVR_OK) {
         int64_t max_bytes = MAX_REQUEST_BYTES;
         zmq_setsockopt(zsocket->socket, ZMQ_MAXMSGSIZE, &max_bytes, sizeof max_bytes);
@@ -156,9 +157,10 @@ static kvr_status open_socket(kvr_zsocket *zsocket, int type, kvr_task task, kvr
 
 static kvr_status open_live(kvr_publisher *publisher, kvr_sockets *sockets,
                             const kvr_publisher_config *config, kvr_error *error) {
-    kvr_task task = {.sockets = sockets, .work = on_subscription, .context = publisher};
     kvr_status status = kvr_endpoint_check(config->endpoint, !config->connect, error);
-    status = status != KVR_OK ? status : open_socket(&publisher->live, ZMQ_XPUB, task, error);
+    status = status != KVR_OK ? status
+                              : open_socket(&publisher->live, sockets, ZMQ_XPUB, on_subscription,
+                                            publisher, error);
     if (status != KVR_OK) {
         return status;
     }
@@ -175,9 +177,10 @@ static kvr_status open_live(kvr_publisher *publisher, kvr_sockets *sockets,
 
 static kvr_status open_replay(kvr_publisher *publisher, kvr_sockets *sockets, const char *endpoint,
                               kvr_error *error) {
-    kvr_task task = {.sockets = sockets, .work = on_replay, .context = publisher};
     kvr_status status = kvr_endpoint_check(endpoint, true, error);
-    status = status != KVR_OK ? status : open_socket(&publisher->replay, ZMQ_ROUTER, task, error);
+    status = status != KVR_OK ? status
+                              : open_socket(&publisher->replay, sockets, ZMQ_ROUTER, on_replay,
+                                            publisher, error);
     if (status != KVR_OK) {
         return status;
     }

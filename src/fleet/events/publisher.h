@@ -1,6 +1,6 @@
 /* publisher.h: sends numbered batches as an engine does, and serves the recent ones again. */
-#ifndef KVR_SOURCE_PUBLISHER_H
-#define KVR_SOURCE_PUBLISHER_H
+#ifndef KVR_FLEET_EVENTS_PUBLISHER_H
+#define KVR_FLEET_EVENTS_PUBLISHER_H
 
 #include "io/zmq/sockets.h"
 

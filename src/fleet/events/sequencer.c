@@ -12,7 +12,7 @@
 static const double DEADLINE_S = KVR_REPLAY_DEADLINE_MS / 1000.0;
 static const double OUTAGE_S = KVR_OUTAGE_MS / 1000.0;
 static const double QUIET_S = 0.5;
-/* Each batch that a replay brings back buys it this long, so a long one that keeps pace can end. */
+/* Each replayed batch extends the deadline by this, so a long replay that keeps pace can finish. */
 static const double CREDIT_S = 0.005;
 
 typedef enum { FORGOTTEN, SAME, DIFFERENT } likeness;
@@ -26,7 +26,7 @@ static uint32_t digest_of(kvr_text payload) {
                                                                                  payload.size);
 }
 
-/* `seq` is one that was passed already. */
+/* Compares a batch with the one that was delivered earlier under the same `seq`. */
 static likeness compare(const kvr_position *position, uint64_t seq, kvr_text payload) {
     if (position->next_seq - seq > position->digest_count) {
         return FORGOTTEN;
@@ -47,7 +47,7 @@ static bool awaits_proof(const kvr_sequencer *sequencer) {
     return sequencer->doubt != KVR_DOUBT_NONE && can_replay(sequencer);
 }
 
-/* Without a replay, numbering that carries on is all the proof that there can be. */
+/* Without a replay endpoint, unbroken numbering is the only evidence of the same process. */
 void kvr_sequencer_vouch(kvr_sequencer *sequencer) {
     if (!can_replay(sequencer) && !sequencer->is_down) {
         sequencer->doubt = KVR_DOUBT_NONE;
@@ -116,7 +116,7 @@ static bool is_repeat(const kvr_sequencer *sequencer, uint64_t seq, kvr_text pay
         return held && held->seq == seq && kvr_text_equal(kvr_kept_payload(held), payload);
     }
     if (seq == 0 && sequencer->live_end > 0 && sequencer->doubt != KVR_DOUBT_NONE) {
-        return false; /* a new process may well begin as the old one did */
+        return false; /* a restarted engine's first batch can have the same bytes */
     }
     likeness like = compare(&sequencer->position, seq, payload);
     /* A replay can run far ahead of the live batches, which still count upwards. */
@@ -127,7 +127,7 @@ static bool is_repeat(const kvr_sequencer *sequencer, uint64_t seq, kvr_text pay
 static void hold(kvr_sequencer *sequencer, uint64_t seq, kvr_text payload) {
     sequencer->held.max_count = KVR_MAX_HELD_BATCHES;
     sequencer->held.max_bytes = KVR_MAX_HELD_BYTES;
-    /* One that finds no room leaves a gap like any other. */
+    /* A batch that cannot be stored leaves a gap, which replay fills as usual. */
     (void)kvr_backlog_add(&sequencer->held, seq, payload);
 }
 
@@ -148,7 +148,7 @@ void kvr_sequencer_live(kvr_sequencer *sequencer, uint64_t seq, kvr_text payload
     }
     bool is_next = seq == sequencer->position.next_seq && sequencer->held.count == 0;
     if (!is_next && !has_gap(sequencer) && !awaits_proof(sequencer)) {
-        sequencer->replay.active = false; /* it was asked before this gap, and may end before it */
+        sequencer->replay.active = false; /* requested before this gap, so it may not cover it */
     }
     sequencer->live_end = seq + 1;
     if (is_next && !sequencer->paused && !awaits_proof(sequencer)) {
@@ -161,7 +161,7 @@ void kvr_sequencer_live(kvr_sequencer *sequencer, uint64_t seq, kvr_text payload
 void kvr_sequencer_garbled(kvr_sequencer *sequencer, double now_s) {
     sequencer->now_s = now_s;
     sequencer->counts.bad_frames++;
-    if (!sequencer->paused) { /* else the number that it took shows as a gap */
+    if (!sequencer->paused) { /* while paused, its sequence number shows later as a gap */
         lose(sequencer, "a message was not a topic, an 8-byte number and a payload. Check that "
                         "the endpoint is an engine's event socket");
     }
@@ -212,7 +212,7 @@ static void ask_again(kvr_sequencer *sequencer) {
     ask(sequencer, KVR_MAX(sequencer->replay.deadline_s, sequencer->now_s + earned_s));
 }
 
-/* The replay has not shown the last batch seen. */
+/* The replay lacks the last batch seen, so it cannot show that the same process sends. */
 static void fail_proof(kvr_sequencer *sequencer) {
     if (sequencer->doubt == KVR_DOUBT_GRAVE) {
         lose(sequencer, "no replay showed that the engine is the same process as before");
@@ -225,7 +225,7 @@ static void end_replay(kvr_sequencer *sequencer) {
     replay->active = false;
     bool is_empty = replay->reply_seq == replay->from;
     if (is_empty && replay->anchored && awaits_proof(sequencer) && sequencer->held.count == 0) {
-        restart(sequencer); /* it has not yet reached the last batch seen */
+        restart(sequencer); /* the sender's numbers are still below the last one seen */
         sequencer->probe_due = true;
         return;
     }
@@ -252,7 +252,7 @@ static void give_up(kvr_sequencer *sequencer) {
     fail_proof(sequencer);
 }
 
-/* A reply that was delivered already shows whether the same process answers. */
+/* Replaying a batch that was already delivered shows whether the same process answers. */
 static void check_reply(kvr_sequencer *sequencer, uint64_t seq, kvr_text payload) {
     bool is_anchor = sequencer->replay.anchored && seq == sequencer->replay.from;
     if (compare(&sequencer->position, seq, payload) != DIFFERENT) {
@@ -290,7 +290,7 @@ void kvr_sequencer_replayed(kvr_sequencer *sequencer, uint64_t seq, kvr_text pay
     if (!replay->active) {
         return;
     }
-    if (seq == KVR_REPLAY_END || seq < replay->reply_seq) { /* one that goes back might never end */
+    if (seq == KVR_REPLAY_END || seq < replay->reply_seq) { /* or the replay is looping */
         end_replay(sequencer);
         return;
     }
@@ -329,7 +329,7 @@ void kvr_sequencer_connected(kvr_sequencer *sequencer, double now_s) {
 }
 
 void kvr_sequencer_disconnected(kvr_sequencer *sequencer, double now_s) {
-    /* If another process comes back, these must not pass for its batches. */
+    /* If the engine restarts, held batches must not be taken for the new process's. */
     kvr_backlog_clear(&sequencer->held);
     sequencer->down_since_s = sequencer->is_down ? sequencer->down_since_s : now_s;
     sequencer->is_down = true;

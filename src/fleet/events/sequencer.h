@@ -2,8 +2,8 @@
  *
  * It has no socket and no clock. Its caller reports what arrives, calls kvr_sequencer_step until
  * that returns false, and then makes the request that `replay` describes, if that has changed. */
-#ifndef KVR_SOURCE_SEQUENCER_H
-#define KVR_SOURCE_SEQUENCER_H
+#ifndef KVR_FLEET_EVENTS_SEQUENCER_H
+#define KVR_FLEET_EVENTS_SEQUENCER_H
 
 #include "core/base/log.h"
 #include "fleet/events/backlog.h"
@@ -22,8 +22,8 @@ enum {
  * withholds trust. They differ in what a replay that proves nothing leads to. */
 typedef enum {
     KVR_DOUBT_NONE,
-    KVR_DOUBT_SLIGHT, /* a brief reconnect: it probably is, unless something shows otherwise */
-    KVR_DOUBT_GRAVE   /* an outage or a saved position: it is not, unless something shows it */
+    KVR_DOUBT_SLIGHT, /* a brief reconnect: assume the same process, unless disproved */
+    KVR_DOUBT_GRAVE   /* an outage or a saved position: assume a restart, unless disproved */
 } kvr_doubt;
 
 typedef struct {

@@ -1,30 +1,41 @@
 #include <endian.h>
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
+#include "core/base/array.h"
 #include "core/base/clock.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "fleet/events/intake.h"
+#include "io/net/descriptors.h"
 
-/* Replies that wait in libzmq. Past this an older engine drops them, and they are asked for again.
- */
-enum { MAX_QUEUED_REPLIES = 2048 };
+enum { MAX_QUEUED_REPLIES = 2048, ASSUMED_BATCH_BYTES = 256 << 10 };
 
 static const double CONNECT_GRACE_S = 3;
 
 static bool on_reply(void *context, double now_s);
 
+/* Past this many replies in libzmq an older engine drops some, and they are asked for again. */
+static int replay_queue_length(const kvr_source *source) {
+    size_t fit =
+        KVR_QUEUED_BYTES / (source->largest_bytes ? source->largest_bytes : ASSUMED_BATCH_BYTES);
+    return (int)KVR_MAX(KVR_MIN(fit, (size_t)MAX_QUEUED_REPLIES), (size_t)KVR_QUEUED_LARGE_BATCHES);
+}
+
+static kvr_text payload_of(kvr_source *source, kvr_message *message) {
+    kvr_text payload = kvr_message_frame(message, 0);
+    source->largest_bytes = KVR_MAX(source->largest_bytes, payload.size);
+    return payload;
+}
+
 /* Each request has its own socket, so no reply to an earlier one can pass for its own. If the
  * request cannot be made, its deadline settles the matter. */
 static void request_replay(kvr_source *source, double now_s) {
-    kvr_task task = {.sockets = source->sockets, .work = on_reply, .context = source};
     kvr_error error;
-    kvr_status status = kvr_zsocket_open(&source->replay, ZMQ_DEALER, task, &error);
+    kvr_status status =
+        kvr_zsocket_init(&source->replay, source->sockets, ZMQ_DEALER, on_reply, source, &error);
     if (status == KVR_OK) {
-        kvr_zsocket_set(&source->replay, ZMQ_RCVHWM, MAX_QUEUED_REPLIES);
+        kvr_zsocket_set(&source->replay, ZMQ_RCVHWM, replay_queue_length(source));
         status = kvr_zsocket_connect(&source->replay, source->replay_endpoint, &error);
     }
     if (status != KVR_OK) {
@@ -81,7 +92,7 @@ static bool on_reply(void *context, double now_s) {
         uint64_t seq;
         /* Releases differ in what comes before these two frames. */
         seq = kvr_message_seq(&message, 1, &seq) ? seq : KVR_REPLAY_END;
-        kvr_sequencer_replayed(&source->sequencer, seq, kvr_message_frame(&message, 0), now_s);
+        kvr_sequencer_replayed(&source->sequencer, seq, payload_of(source, &message), now_s);
         kvr_message_release(&message);
         kvr_task_wake(&source->replay.task);
     }
@@ -93,7 +104,7 @@ void kvr_source_take(kvr_source *source, kvr_message *message, double now_s) {
     uint64_t seq;
     source->message_s = now_s;
     if (message->count == 3 && kvr_message_seq(message, 1, &seq) && seq != KVR_REPLAY_END) {
-        kvr_sequencer_live(&source->sequencer, seq, kvr_message_frame(message, 0), now_s);
+        kvr_sequencer_live(&source->sequencer, seq, payload_of(source, message), now_s);
     } else {
         kvr_sequencer_garbled(&source->sequencer, now_s);
     }
@@ -117,6 +128,9 @@ void kvr_source_set_connected(kvr_source *source, bool connected, double now_s) 
     source->link_changed_s = now_s;
     follow(source, now_s);
     kvr_task_wake(&source->stepper);
+    if (source->on_link) {
+        source->on_link(source->sequencer.context);
+    }
 }
 
 /* ---- Opening and closing ------------------------------------------------------------------- */
@@ -135,25 +149,18 @@ static bool copy_names(kvr_source *source, const kvr_source_config *config) {
 static kvr_status book_descriptors(kvr_source *source, const kvr_source_config *config,
                                    kvr_error *error) {
     uint32_t wanted = (config->bind ? 1U : 4U) + (config->replay_endpoint ? 2U : 0U);
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
-        source->sockets->booked_descriptors + wanted + 32 + limit.rlim_cur / 16 > limit.rlim_cur) {
-        return kvr_fail(error, KVR_ELIMIT,
-                        "another source would leave too few of the %" PRIu64
-                        " descriptors. It takes %u; raise ulimit -n",
-                        (uint64_t)limit.rlim_cur, wanted);
-    }
-    source->booked_descriptors = wanted;
-    source->sockets->booked_descriptors += wanted;
-    return KVR_OK;
+    kvr_status status = kvr_descriptors_book(wanted, error);
+    source->booked_descriptors = status == KVR_OK ? wanted : 0;
+    return status;
 }
 
 static kvr_status start(kvr_source *source, const kvr_source_config *config, kvr_error *error) {
     source->dp_rank = config->dp_rank;
+    source->on_link = config->on_link;
     source->link_changed_s = kvr_now_s();
     source->message_s = NAN;
     source->timer_s = INFINITY;
-    source->stepper = (kvr_task){.sockets = source->sockets, .work = on_step, .context = source};
+    source->stepper = (kvr_task){.base = source->sockets->base, .work = on_step, .context = source};
     source->sequencer.handler = config->handler;
     source->sequencer.context = config->context;
     source->sequencer.has_replay = config->replay_endpoint != NULL;
@@ -207,7 +214,7 @@ void kvr_source_close(kvr_source *source) {
     }
     add_counts(&source->sockets->closed_counts, &source->sequencer.counts);
     kvr_list_remove(&source->sockets->sources, &source->link);
-    source->sockets->booked_descriptors -= source->booked_descriptors;
+    kvr_descriptors_release(source->booked_descriptors);
     kvr_dialer_close(source);
     kvr_share_close(source);
     kvr_zsocket_close(&source->replay);
@@ -264,6 +271,21 @@ void kvr_source_resume(kvr_source *source, const kvr_position *position) {
     kvr_sequencer_resume(&source->sequencer, position);
     follow(source, kvr_now_s());
     kvr_task_wake(&source->stepper);
+}
+
+void kvr_source_suspect(kvr_source *source) {
+    if (source->sequencer.paused) {
+        return;
+    }
+    kvr_position position = source->sequencer.position;
+    kvr_source_resume(source, &position);
+    if (!source->share.listener) {
+        kvr_dialer_reconnect(source, kvr_now_s());
+    }
+}
+
+bool kvr_source_is_connected(const kvr_source *source) {
+    return source->connected;
 }
 
 void kvr_source_vouch(kvr_source *source) {

@@ -1,10 +1,10 @@
 /* source.h: one engine rank's event stream, received over ZMQ and put in order.
  *
- * A source skips repeats, fills gaps by replay and notices restarts. It logs each fault itself,
+ * A source skips repeats, fills gaps by replay and notices restarts. It logs each error itself,
  * with what to do. Its callbacks run from the event loop, a bounded slice at a time, and never
- * from inside a function of this file. */
-#ifndef KVR_SOURCE_SOURCE_H
-#define KVR_SOURCE_SOURCE_H
+ * from inside a function of this file, except `on_link` from kvr_source_suspect. */
+#ifndef KVR_FLEET_EVENTS_SOURCE_H
+#define KVR_FLEET_EVENTS_SOURCE_H
 
 #include "io/zmq/sockets.h"
 #include "io/zmq/stream.h"
@@ -21,6 +21,7 @@ typedef struct {
     const char *topic; /* NULL is the empty topic if it binds, and every topic if it connects */
     uint32_t dp_rank;
     kvr_stream_handler handler;
+    void (*on_link)(void *context); /* NULL, or runs when `connected` has changed */
     void *context;
 } kvr_source_config;
 
@@ -68,6 +69,12 @@ void kvr_source_resume(kvr_source *source, const kvr_position *position);
 /* Call it after kvr_source_resume if `position` was current at some moment since the source last
  * connected. A source with no replay endpoint then needs no batch to be trusted. */
 void kvr_source_vouch(kvr_source *source);
+
+/* Batches seem to be going missing. It withholds trust as kvr_source_resume does, and connects
+ * again if it is the side that connects. */
+void kvr_source_suspect(kvr_source *source);
+
+bool kvr_source_is_connected(const kvr_source *source);
 
 /* Keeps an endpoint bound, and reports the senders that no source has claimed. */
 typedef struct kvr_listener kvr_listener;

@@ -1,75 +1,70 @@
 #include "fleet/probe/probe.h"
 
-#include <http_parser.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/base/hash.h"
 #include "core/base/log.h"
 #include "core/base/status.h"
-#include "core/base/text.h"
-#include "core/base/timer.h"
-#include "fleet/probe/advice.h"
+#include "fleet/probe/ask.h"
+#include "fleet/probe/poller.h"
 #include "fleet/probe/survey.h"
 #include "fleet/probe/tokens.h"
 
 enum {
     MAX_KEY_BYTES = 16 << 10,
-    MAX_REPLY_BYTES = 16 << 20,
-    ANSWER_S = 5,
     MISSES_BEFORE_DOWN = 2, /* a busy engine is slow now and then */
     HEALTH_S = 1,
-    /* SGLang's check generates a token, and allows that 20 s. */
-    SGLANG_HEALTH_S = 5,
-    SGLANG_ANSWER_S = 12,
-    LOAD_S = 1,
-    NO_LOAD_S = 30, /* between tries, if it has no figures */
-    SURVEY_S = 10
+    /* For a health check that generates a token. */
+    SLOW_HEALTH_S = 5,
+    SLOW_ANSWER_S = 12,
+    SURVEY_S = 10,
+    ADAPTER_SURVEY_S = 3, /* adapters come and go, and are reloaded under their names */
+    ERROR_SURVEY_S = 2,
+    FRONTEND_SPREAD_S = 60 /* between the starts of one engine's HTTP processes */
 };
 
 static const double RETRY_S = 0.25;
+static const double REFRESH_S = 1.25; /* between surveys that requests ask for */
 
 typedef enum { UNKNOWN, UP, DOWN } verdict;
 
-/* Two rounds run side by side: health, then a survey when one is due; and load. */
+/* Three rounds run side by side: health and pause, the survey, and load. */
 struct kvr_probe {
     kvr_probe_options options; /* with its own strings */
     kvr_url url;
     kvr_http_client *client;
     kvr_buf authorization;
-    struct event *health_timer; /* not pending while its round runs */
-    struct event *load_timer;
+    struct event *health_timer; /* neither is pending while its round runs */
+    struct event *survey_timer;
     kvr_survey survey;
+    kvr_poller poller;
     kvr_facts facts;
-    kvr_engine_load load;
     verdict verdict;
+    bool may_serve; /* though it is down */
+    bool healthy;   /* by its last health check */
     unsigned misses;
-    bool surveyed; /* the facts are those of the process that now serves the URL */
-    bool vanished;
-    bool polling;      /* for its load */
-    bool lacks_loads;  /* it has no /v1/loads */
-    double asked_s;    /* when the latest survey began */
-    double listed_s;   /* when the last one to end had begun */
-    double surveyed_s; /* and when that ended */
-    double survey_period_s;
-    uint64_t announced;
+    bool paused;
+    bool lacks_pause_route;
+    bool surveying;
+    bool survey_is_stale; /* the process that it began with has gone */
+    bool surveyed;        /* the facts are those of the process that now serves the URL */
+    bool vanished;        /* the process that the facts are of went, at about `gone_s` */
+    double gone_s;
+    double polled_s;
+    double started_s;   /* the latest start time that the engine has reported, or NaN */
+    double checked_s;   /* when the last health check ended */
+    double asked_s;     /* when the latest survey began */
+    double listed_s;    /* when the last one to end had begun */
+    double refreshed_s; /* when a request last had one begun */
     uint64_t random;
-    kvr_error problem;
+    kvr_error error;
     kvr_limiter limiter;
 };
 
-/* The jitter keeps a fleet's probes from all firing in one turn of the loop. */
-static void schedule(kvr_probe *probe, struct event *timer, double delay_s) {
-    kvr_timer_set(timer, delay_s * (0.9 + 0.2 * kvr_random_unit(&probe->random)));
-}
-
-static bool is_sglang(const kvr_probe *probe) {
-    return probe->facts.kind == KVR_ENGINE_SGLANG;
-}
-
-static void check_now(kvr_probe *probe) {
+/* However many requests fail, the checks stay RETRY_S apart. */
+static void check_soon(kvr_probe *probe) {
     if (evtimer_pending(probe->health_timer, NULL)) {
-        schedule(probe, probe->health_timer, 0);
+        kvr_timer_set(probe->health_timer, fmax(probe->checked_s + RETRY_S - kvr_now_s(), 0));
     }
 }
 
@@ -92,231 +87,280 @@ static kvr_status read_key(kvr_probe *probe, kvr_error *error) {
     return status;
 }
 
-static void set_down(kvr_probe *probe, const char *why) {
-    kvr_error_set(&probe->problem, "%s", why);
-    if (probe->verdict == DOWN) {
+static void set_down(kvr_probe *probe, const char *why, bool may_serve) {
+    kvr_error_set(&probe->error, "%s", why);
+    may_serve = may_serve && probe->surveyed;
+    if (probe->verdict == DOWN && probe->may_serve == may_serve) {
         return;
     }
     if (probe->verdict == UNKNOWN) {
         kvr_log(KVR_LOG_INFO, "%s is not ready (%s); waiting for it", probe->options.url, why);
-    } else {
-        kvr_log(KVR_LOG_WARN, "%s is down (%s), and gets no requests until it recovers",
-                probe->options.url, why);
+    } else if (probe->verdict == UP) {
+        kvr_log(KVR_LOG_WARN, "%s is down (%s), and gets no requests until it recovers%s",
+                probe->options.url, why, may_serve ? ", unless no other worker is up" : "");
     }
     probe->verdict = DOWN;
+    probe->may_serve = may_serve;
     probe->options.on_health(probe->options.context, false);
 }
 
-static void set_up(kvr_probe *probe) {
-    if (probe->load.asleep) {
-        set_down(probe, "it is asleep");
-    } else if (probe->verdict != UP) {
-        if (probe->verdict == DOWN) {
-            kvr_log(KVR_LOG_INFO, "%s is up", probe->options.url);
-        }
-        probe->verdict = UP;
-        schedule(probe, probe->load_timer, 0);
-        probe->options.on_health(probe->options.context, true);
+/* Takes it down if it is asleep or paused. Returns whether it is. */
+static bool note_halt(kvr_probe *probe) {
+    bool asleep = probe->poller.load.asleep;
+    if (asleep || probe->paused) {
+        /* A paused engine keeps its requests until it resumes. */
+        set_down(probe, asleep ? "it is asleep" : "it is paused", !asleep);
     }
+    return asleep || probe->paused;
+}
+
+static void set_up(kvr_probe *probe) {
+    if (note_halt(probe) || probe->verdict == UP) {
+        return;
+    }
+    if (probe->verdict == DOWN) {
+        kvr_log(KVR_LOG_INFO, "%s is up", probe->options.url);
+    }
+    probe->verdict = UP;
+    probe->may_serve = false;
+    kvr_poller_start(&probe->poller);
+    probe->options.on_health(probe->options.context, true);
+}
+
+static void forget_process(kvr_probe *probe, double gone_s) {
+    probe->gone_s = gone_s;
+    probe->surveyed = probe->paused = probe->lacks_pause_route = false;
+    probe->survey_is_stale = probe->surveying;
+    probe->vanished = probe->facts.ranks.count > 0;
 }
 
 static void set_unreachable(kvr_probe *probe, const char *why) {
-    probe->surveyed = probe->lacks_loads = false;
-    probe->vanished = probe->facts.ranks.count > 0;
-    probe->load.asleep = false;
-    probe->load.started_s = NAN;
-    set_down(probe, why);
-}
-
-static void end_round(kvr_probe *probe) {
-    double period_s = is_sglang(probe) ? SGLANG_HEALTH_S : HEALTH_S;
-    schedule(probe, probe->health_timer, probe->verdict == UP ? period_s : RETRY_S);
+    forget_process(probe, kvr_now_s());
+    kvr_poller_reset(&probe->poller);
+    probe->healthy = false;
+    probe->misses = 0;
+    probe->started_s = NAN;
+    set_down(probe, why, false);
 }
 
 /* ---- Facts -------------------------------------------------------------------------------- */
 
 static void explain_survey(kvr_probe *probe) {
     const char *key_file = probe->options.key_file;
-    probe->problem = probe->survey.problem;
+    probe->error = probe->survey.error;
     if (probe->survey.unauthorized && key_file) {
-        kvr_error_set(&probe->problem, "it refuses the key in %s", key_file);
-        read_key(probe, &probe->problem); /* it may have been replaced */
+        kvr_error_set(&probe->error, "it refuses the key in %s", key_file);
+        read_key(probe, &probe->error); /* it may have been replaced */
     } else if (probe->survey.unauthorized) {
-        kvr_error_set(&probe->problem, "it wants an API key: add key_file=FILE to the worker");
-    } else if (!probe->problem.message[0] && !kvr_facts_model(&probe->survey.facts)) {
-        kvr_error_set(&probe->problem, "its /v1/models lists no model: unless the worker has "
-                                       "model=NAME, it gets no requests");
+        kvr_error_set(&probe->error, "it wants an API key: add key_file=FILE to the worker");
+    } else if (!probe->error.message[0] && !kvr_facts_model(&probe->survey.facts)) {
+        kvr_error_set(&probe->error, "its /v1/models lists no model: unless the worker has "
+                                     "model=NAME, it gets no requests");
     }
 }
 
 static void adopt_facts(kvr_probe *probe) {
-    kvr_error before = probe->problem;
+    kvr_error before = probe->error;
     explain_survey(probe);
-    bool has_problem = probe->problem.message[0];
-    if (has_problem && strcmp(before.message, probe->problem.message) != 0) {
-        kvr_log(KVR_LOG_WARN, "%s: %s", probe->options.url, probe->problem.message);
+    if (probe->error.message[0] && strcmp(before.message, probe->error.message) != 0) {
+        kvr_log(KVR_LOG_WARN, "%s: %s", probe->options.url, probe->error.message);
     }
     /* A key that stopped working is no reason to forget what it had shown. */
     bool is_locked_out = probe->survey.unauthorized && kvr_facts_model(&probe->facts) &&
                          !kvr_facts_model(&probe->survey.facts);
     probe->surveyed = true;
-    probe->survey_period_s = has_problem ? 2 * HEALTH_S : SURVEY_S;
     if (probe->vanished) {
         probe->vanished = false;
-        probe->options.on_restart(probe->options.context);
+        probe->options.on_restart(probe->options.context, probe->gone_s);
     }
     if (!is_locked_out && !kvr_facts_equal(&probe->facts, &probe->survey.facts)) {
-        kvr_facts_free(&probe->facts);
+        kvr_facts earlier = probe->facts;
         probe->facts = probe->survey.facts;
-        probe->survey.facts = (kvr_facts){0};
-        probe->options.on_facts(probe->options.context, &probe->facts);
+        probe->survey.facts = earlier;
+        probe->options.on_facts(probe->options.context, &earlier, &probe->facts);
     }
     kvr_facts_free(&probe->survey.facts);
 }
 
+static double survey_period_s(const kvr_probe *probe) {
+    if (probe->error.message[0]) {
+        return ERROR_SURVEY_S;
+    }
+    for (size_t i = 0; i < probe->facts.models.count; i++) {
+        if (probe->facts.models.items[i].parent) {
+            return ADAPTER_SURVEY_S;
+        }
+    }
+    return SURVEY_S;
+}
+
+/* While the engine is down, each health check that it passes starts the next survey. */
 static void on_surveyed(void *context, bool ok) {
     kvr_probe *probe = context;
+    bool is_current = probe->healthy && !probe->survey_is_stale;
+    probe->surveying = probe->survey_is_stale = false;
     probe->listed_s = probe->asked_s;
-    probe->surveyed_s = kvr_now_s();
-    if (ok) {
+    if (is_current && ok) {
         adopt_facts(probe);
         set_up(probe);
-    } else if (probe->verdict != UP) {
-        set_down(probe, probe->survey.problem.message);
-    } else {
-        kvr_log_limited(&probe->limiter, probe->surveyed_s, KVR_LOG_WARN,
+    } else if (is_current && probe->verdict != UP) {
+        set_down(probe, probe->survey.error.message, probe->may_serve);
+    } else if (is_current) {
+        kvr_log_limited(&probe->limiter, kvr_now_s(), KVR_LOG_WARN,
                         "%s: %s; its models and endpoints are taken to be unchanged",
-                        probe->options.url, probe->survey.problem.message);
+                        probe->options.url, probe->survey.error.message);
     }
-    end_round(probe);
+    kvr_timer_set_jittered(probe->survey_timer, survey_period_s(probe), &probe->random);
+}
+
+static void start_survey(kvr_probe *probe) {
+    if (probe->surveying) {
+        return;
+    }
+    bool is_same = probe->surveyed && probe->verdict == UP && kvr_facts_model(&probe->facts);
+    evtimer_del(probe->survey_timer);
+    probe->surveying = true;
+    probe->asked_s = kvr_now_s();
+    kvr_survey_start(&probe->survey, is_same ? &probe->facts : NULL);
+}
+
+static void on_survey_due(int fd, short what, void *context) {
+    (void)fd, (void)what;
+    kvr_probe *probe = context;
+    if (probe->verdict == UP) {
+        start_survey(probe);
+    }
 }
 
 /* ---- Health ------------------------------------------------------------------------------- */
 
+static void end_check(kvr_probe *probe) {
+    double period_s = kvr_traits_of(&probe->facts)->health_generates ? SLOW_HEALTH_S : HEALTH_S;
+    probe->checked_s = kvr_now_s();
+    kvr_timer_set_jittered(probe->health_timer, probe->verdict == UP ? period_s : RETRY_S,
+                           &probe->random);
+}
+
+/* The router's own lack of descriptors, ports or memory says nothing of the engine. */
 static void on_unhealthy(kvr_probe *probe, const kvr_http_response *response) {
     kvr_error why;
-    if (response->result == KVR_FETCH_UNREACHABLE || response->result == KVR_FETCH_OK) {
-        probe->misses = 0;
-    }
     if (response->result == KVR_FETCH_UNREACHABLE) {
         set_unreachable(probe, response->failure);
-    } else if (response->result == KVR_FETCH_OK) {
+        return;
+    }
+    if (response->result == KVR_FETCH_OK) {
+        probe->misses = 0;
         kvr_error_set(&why, "/health answers %d", response->status);
-        set_down(probe, why.message);
     } else if (response->result != KVR_FETCH_EXHAUSTED && ++probe->misses >= MISSES_BEFORE_DOWN) {
         kvr_error_set(&why, "/health failed: %s", response->failure);
-        set_down(probe, why.message);
+    } else {
+        return;
     }
+    probe->healthy = false;
+    set_down(probe, why.message, true);
+}
+
+static void on_healthy(kvr_probe *probe) {
+    if (!probe->surveyed || (!note_halt(probe) && probe->verdict != UP)) {
+        start_survey(probe);
+    }
+    end_check(probe);
+}
+
+static bool says_paused(kvr_text reply) {
+    kvr_json json;
+    kvr_json_start(&json, reply);
+    return kvr_json_object(&json) && kvr_json_find(&json, "is_paused") && kvr_json_bool(&json);
+}
+
+static void on_pause_state(void *context, const kvr_http_response *response) {
+    kvr_probe *probe = context;
+    if (!response->failure) {
+        probe->paused = response->status == KVR_HTTP_OK && says_paused(response->body);
+        probe->lacks_pause_route = kvr_lacks_route(response->status);
+    }
+    on_healthy(probe);
 }
 
 /* A server with no /health, such as Ollama, shows that it is alive by saying so. */
 static void on_health(void *context, const kvr_http_response *response) {
     kvr_probe *probe = context;
-    if (response->failure || response->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR) {
+    if (response->failure || response->status >= KVR_HTTP_INTERNAL_SERVER_ERROR) {
         on_unhealthy(probe, response);
-        end_round(probe);
+        end_check(probe);
         return;
     }
     probe->misses = 0;
-    probe->asked_s = kvr_now_s();
-    bool is_due = probe->asked_s >= probe->surveyed_s + probe->survey_period_s;
-    if (!probe->surveyed || (probe->verdict != UP && !probe->load.asleep)) {
-        kvr_survey_start(&probe->survey, NULL);
-    } else if (is_due) {
-        kvr_survey_start(&probe->survey, kvr_facts_model(&probe->facts) ? &probe->facts : NULL);
-    } else {
-        end_round(probe);
+    probe->healthy = true;
+    const char *pause_path = kvr_traits_of(&probe->facts)->pause_path;
+    if (!pause_path || probe->lacks_pause_route ||
+        !kvr_ask(probe->client, &probe->authorization, pause_path, KVR_ENGINE_ANSWER_S,
+                 on_pause_state, probe)) {
+        on_healthy(probe);
     }
-}
-
-static kvr_http_fetch *get(kvr_probe *probe, const char *path, kvr_http_callback callback) {
-    double timeout_s = is_sglang(probe) ? SGLANG_ANSWER_S : ANSWER_S;
-    return kvr_http_fetch_start(probe->client,
-                                &(kvr_http_fetch_options){.path = kvr_text_of(path),
-                                                          .headers = kvr_probe_authorization(probe),
-                                                          .timeout_s = timeout_s,
-                                                          .max_body_bytes = MAX_REPLY_BYTES,
-                                                          .callback = callback,
-                                                          .context = probe});
 }
 
 static void on_health_due(int fd, short what, void *context) {
     (void)fd, (void)what;
-    if (!get(context, "/health", on_health)) {
-        end_round(context);
+    kvr_probe *probe = context;
+    double timeout_s =
+        kvr_traits_of(&probe->facts)->health_generates ? SLOW_ANSWER_S : KVR_ENGINE_ANSWER_S;
+    if (!kvr_ask(probe->client, &probe->authorization, "/health", timeout_s, on_health, probe)) {
+        end_check(probe);
     }
 }
 
 /* ---- Load --------------------------------------------------------------------------------- */
 
-static void read_load(kvr_probe *probe, kvr_text reply,
-                      void (*read)(kvr_engine_load *load, kvr_text reply)) {
-    double started_s = probe->load.started_s;
-    read(&probe->load, reply);
-    if (fabs(probe->load.started_s - started_s) > 0) { /* false if either is unknown */
-        probe->surveyed = false;
-        probe->vanished = true;
-        check_now(probe);
-    }
-    if (probe->load.asleep) {
-        set_down(probe, "it is asleep");
-    }
-    for (size_t i = 0; i < probe->load.ranks.count; i++) {
-        probe->options.on_load(probe->options.context, &probe->load.ranks.items[i]);
-    }
+static bool should_poll(void *context, bool wakes) {
+    kvr_probe *probe = context;
+    return (probe->verdict == UP || probe->may_serve || probe->poller.load.asleep) &&
+           (!wakes || probe->options.is_busy(probe->options.context));
 }
 
-static void on_metrics(void *context, const kvr_http_response *response) {
+static void on_load(void *context, kvr_text metrics) {
     kvr_probe *probe = context;
-    probe->polling = false;
-    if (response->status == HTTP_STATUS_OK) {
-        read_load(probe, response->body, kvr_engine_load_read);
-    } else if (!response->failure) {
-        probe->load.asleep = false;
+    const kvr_engine_load *load = &probe->poller.load;
+    double spread_s = probe->facts.has_many_frontends ? FRONTEND_SPREAD_S : 0;
+    if (load->started_s - probe->started_s > spread_s) { /* false if either is unknown */
+        forget_process(probe, probe->polled_s);
+        check_soon(probe);
     }
-    bool has_none = !response->failure && probe->load.ranks.count == 0 && !probe->load.asleep &&
-                    response->status == HTTP_STATUS_NOT_FOUND;
-    schedule(probe, probe->load_timer, has_none ? NO_LOAD_S : LOAD_S);
-}
-
-static void on_loads(void *context, const kvr_http_response *response) {
-    kvr_probe *probe = context;
-    probe->polling = false;
-    if (response->status == HTTP_STATUS_OK) {
-        read_load(probe, response->body, kvr_engine_load_read_json);
+    probe->polled_s = kvr_now_s();
+    probe->started_s = fmax(probe->started_s, load->started_s);
+    if (load->asleep) {
+        note_halt(probe);
     }
-    probe->lacks_loads = kvr_lacks_route(response->status);
-    schedule(probe, probe->load_timer, probe->lacks_loads ? 0 : LOAD_S);
-}
-
-/* SGLang has /metrics only with a flag. */
-static void on_load_due(int fd, short what, void *context) {
-    (void)fd, (void)what;
-    kvr_probe *probe = context;
-    if (!probe->polling && (probe->verdict == UP || probe->load.asleep)) {
-        probe->polling = is_sglang(probe) && !probe->lacks_loads
-                             ? get(probe, "/v1/loads", on_loads)
-                             : get(probe, "/metrics", on_metrics);
-        schedule(probe, probe->load_timer, LOAD_S);
-    }
+    probe->options.on_load(probe->options.context, load, metrics);
 }
 
 /* ---- The interface ------------------------------------------------------------------------ */
 
-static kvr_status set_going(kvr_probe *probe, struct event_base *base,
-                            const kvr_probe_options *options, kvr_error *error) {
+static kvr_status start(kvr_probe *probe, struct event_base *base, const kvr_probe_options *options,
+                        kvr_error *error) {
     probe->options = *options;
     probe->options.url = strdup(options->url);
     probe->options.key_file = options->key_file ? strdup(options->key_file) : NULL;
     kvr_status status = kvr_url_parse(kvr_text_of(options->url), &probe->url, error);
+    status = status != KVR_OK ? status : kvr_url_set_ca_file(&probe->url, options->ca_file, error);
+    probe->options.ca_file = NULL; /* `url` has the copy */
     if (status != KVR_OK) {
         return status;
     }
     probe->client = kvr_http_client_new(base, &probe->url);
     probe->health_timer = evtimer_new(base, on_health_due, probe);
-    probe->load_timer = evtimer_new(base, on_load_due, probe);
+    probe->survey_timer = evtimer_new(base, on_survey_due, probe);
+    probe->random = kvr_hash(options->url, strlen(options->url), 0);
+    probe->poller = (kvr_poller){.client = probe->client,
+                                 .authorization = &probe->authorization,
+                                 .facts = &probe->facts,
+                                 .wants_metrics = options->wants_metrics,
+                                 .should_poll = should_poll,
+                                 .on_load = on_load,
+                                 .context = probe};
     if (!probe->options.url || (options->key_file && !probe->options.key_file) || !probe->client ||
-        !probe->health_timer || !probe->load_timer) {
+        !probe->health_timer || !probe->survey_timer ||
+        !kvr_poller_init(&probe->poller, base, ~probe->random)) {
         return kvr_fail(error, KVR_ENOMEM, "out of memory");
     }
     probe->survey = (kvr_survey){.client = probe->client,
@@ -324,10 +368,9 @@ static kvr_status set_going(kvr_probe *probe, struct event_base *base,
                                  .authorization = &probe->authorization,
                                  .done = on_surveyed,
                                  .context = probe};
-    probe->random = kvr_hash(options->url, strlen(options->url), 0);
-    probe->load.started_s = NAN;
-    kvr_error_set(&probe->problem, "it has not answered yet");
-    schedule(probe, probe->health_timer, 0);
+    probe->started_s = NAN;
+    kvr_error_set(&probe->error, "it has not answered yet");
+    kvr_timer_set(probe->health_timer, 0);
     return options->key_file ? read_key(probe, error) : KVR_OK;
 }
 
@@ -336,7 +379,7 @@ kvr_probe *kvr_probe_new(struct event_base *base, const kvr_probe_options *optio
     kvr_probe *probe = calloc(1, sizeof *probe);
     if (!probe) {
         kvr_error_set(error, "out of memory");
-    } else if (set_going(probe, base, options, error) != KVR_OK) {
+    } else if (start(probe, base, options, error) != KVR_OK) {
         kvr_probe_free(probe);
         return NULL;
     }
@@ -349,11 +392,11 @@ void kvr_probe_free(kvr_probe *probe) {
     }
     kvr_http_client_free(probe->client);
     kvr_event_free(probe->health_timer);
-    kvr_event_free(probe->load_timer);
+    kvr_event_free(probe->survey_timer);
     kvr_survey_free(&probe->survey);
     kvr_facts_free(&probe->facts);
     kvr_buf_free(&probe->authorization);
-    free(probe->load.ranks.items);
+    kvr_poller_free(&probe->poller);
     free((void *)probe->options.url);
     free((void *)probe->options.key_file);
     free(probe);
@@ -363,19 +406,16 @@ const kvr_facts *kvr_probe_facts(const kvr_probe *probe) {
     return &probe->facts;
 }
 
-const char *kvr_probe_problem(const kvr_probe *probe) {
-    return probe->problem.message[0] ? probe->problem.message : NULL;
+const char *kvr_probe_error(const kvr_probe *probe) {
+    return probe->error.message[0] ? probe->error.message : NULL;
 }
 
-void kvr_probe_announce(kvr_probe *probe, bool has_events) {
-    kvr_buf advice = {0};
-    kvr_advice_write(&advice, &probe->facts, has_events);
-    uint64_t digest = kvr_hash(kvr_buf_string(&advice), advice.size, 0);
-    if (digest != probe->announced) {
-        probe->announced = digest;
-        kvr_log(KVR_LOG_INFO, "%s: routing is %s", probe->options.url, kvr_buf_string(&advice));
-    }
-    kvr_buf_free(&advice);
+const kvr_engine_load *kvr_probe_load(const kvr_probe *probe) {
+    return &probe->poller.load;
+}
+
+const kvr_url *kvr_probe_url(const kvr_probe *probe) {
+    return &probe->url;
 }
 
 kvr_text kvr_probe_authorization(const kvr_probe *probe) {
@@ -383,10 +423,10 @@ kvr_text kvr_probe_authorization(const kvr_probe *probe) {
 }
 
 void kvr_probe_suspect(kvr_probe *probe, const kvr_http_response *failure) {
-    if (probe->verdict != UP) {
+    if ((probe->verdict != UP && !probe->may_serve) || failure->result == KVR_FETCH_EXHAUSTED) {
         return;
     }
-    check_now(probe);
+    check_soon(probe);
     if (failure->result == KVR_FETCH_UNREACHABLE) {
         set_unreachable(probe, failure->failure);
     }
@@ -396,13 +436,19 @@ bool kvr_probe_is_frozen(const kvr_probe *probe) {
     return probe->verdict == DOWN && probe->misses >= MISSES_BEFORE_DOWN;
 }
 
+bool kvr_probe_may_serve(const kvr_probe *probe) {
+    return probe->may_serve;
+}
+
 double kvr_probe_refresh(kvr_probe *probe, double since_s) {
     if (probe->verdict == DOWN) {
         return INFINITY;
     }
-    if (probe->listed_s < since_s && kvr_now_s() >= probe->surveyed_s + RETRY_S) {
-        probe->survey_period_s = 0;
-        check_now(probe);
+    double now_s = kvr_now_s();
+    if (probe->listed_s < since_s && probe->verdict == UP && !probe->surveying &&
+        now_s >= probe->refreshed_s + REFRESH_S) {
+        probe->refreshed_s = now_s;
+        kvr_timer_set(probe->survey_timer, 0);
     }
     return probe->listed_s;
 }

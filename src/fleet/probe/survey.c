@@ -1,61 +1,77 @@
 #include "fleet/probe/survey.h"
 
-#include <http_parser.h>
 #include <stdlib.h>
 
 #include "core/base/status.h"
 #include "core/base/text.h"
-#include "fleet/probe/load.h"
+#include "fleet/probe/ask.h"
 #include "fleet/probe/tokens.h"
 #include "io/json/writer.h"
 
-enum { MODELS, SOURCES, SERVER_INFO, METRICS, RENDER, TOKENIZE, FINISHED };
-enum { MAX_REPLY_BYTES = 16 << 20, QUESTION_S = 10, TOKENIZER_S = 2 };
-
-static const char *const paths[] = {"/v1/models", "/kv_event_sources",      "/server_info",
-                                    "/metrics",   "/v1/completions/render", "/tokenize"};
+enum { MODELS, OWN_ROUTES, METRICS, RENDER, TOKENIZE, FINISHED };
+enum { QUESTION_S = 10, TOKENIZER_S = 2 };
 
 static void ask_next(kvr_survey *survey);
 
-static void add_ranks_with_load(kvr_facts *facts, kvr_text metrics) {
+/* An engine that has listed no model is recognised by its series. */
+static kvr_status read_metrics(kvr_facts *facts, kvr_text reply, const char *host,
+                               kvr_error *error) {
+    (void)host, (void)error;
     kvr_engine_load load = {0};
-    kvr_engine_load_read(&load, metrics);
+    kvr_engine_load_read(&load, reply);
     for (size_t i = 0; i < load.ranks.count; i++) {
         kvr_facts_rank(facts, load.ranks.items[i].dp_rank);
     }
-    free(load.ranks.items);
+    if (facts->kind == KVR_ENGINE_OTHER && facts->models.count == 0) {
+        facts->kind = load.kind;
+    }
+    kvr_engine_load_free(&load);
+    return KVR_OK;
 }
 
-static kvr_status read_facts(const kvr_survey *survey, kvr_facts *facts, kvr_text body,
-                             kvr_error *error) {
+static kvr_facts_route current_route(const kvr_survey *survey) {
     switch (survey->step) {
     case MODELS:
-        return kvr_facts_read_models(facts, body, error);
-    case SOURCES:
-        return kvr_facts_read_sources(facts, body, survey->host, error);
-    case SERVER_INFO:
-        return kvr_facts_read_server_info(facts, body, survey->host, error);
+        return (kvr_facts_route){"/v1/models", kvr_facts_read_models};
+    case OWN_ROUTES:
+        return kvr_traits_at(survey->tried_kind)->facts_routes[survey->route];
+    case METRICS:
+        return (kvr_facts_route){kvr_traits_of(&survey->facts)->metrics_path, read_metrics};
     default:
-        add_ranks_with_load(facts, body);
-        return KVR_OK;
+        return (kvr_facts_route){survey->step == RENDER ? "/v1/completions/render" : "/tokenize",
+                                 NULL};
     }
 }
 
-/* A trial run first, so that a reply that makes no sense adds nothing. */
-static void learn(kvr_survey *survey, kvr_text body) {
+/* A trial run first, so that a reply that makes no sense adds nothing. An engine that is not yet
+ * recognised is the one whose route gives its ranks. */
+static void learn(kvr_survey *survey, kvr_facts_route route, kvr_text body) {
+    kvr_facts *facts = &survey->facts;
     kvr_facts trial = {0};
     kvr_error error;
-    if (read_facts(survey, &trial, body, &error) != KVR_OK ||
-        read_facts(survey, &survey->facts, body, &error) != KVR_OK) {
-        kvr_error_set(&survey->problem, "its %s makes no sense: %s", paths[survey->step],
-                      error.message);
+    if (route.read(&trial, body, survey->host, &error) != KVR_OK ||
+        route.read(facts, body, survey->host, &error) != KVR_OK) {
+        kvr_error_set(&survey->error, "its %s makes no sense: %s", route.path, error.message);
+    } else if (survey->step == OWN_ROUTES && facts->ranks.count > 0) {
+        facts->kind = survey->tried_kind;
     }
     kvr_facts_free(&trial);
 }
 
+/* Within OWN_ROUTES it goes through every route of every engine; see is_worth_asking. */
+static void advance(kvr_survey *survey) {
+    if (survey->step == OWN_ROUTES && ++survey->route == KVR_MAX_FACTS_ROUTES) {
+        survey->route = 0;
+        survey->tried_kind++;
+    }
+    if (survey->step != OWN_ROUTES || !kvr_traits_at(survey->tried_kind)) {
+        survey->step++;
+    }
+}
+
 /* A tokenizer that is only slow or locked may still serve a client's request. */
 static bool may_give_tokens(const kvr_http_response *response) {
-    if (response->status != HTTP_STATUS_OK) {
+    if (response->status != KVR_HTTP_OK) {
         return !kvr_lacks_route(response->status);
     }
     kvr_tokens tokens = {0};
@@ -65,14 +81,15 @@ static bool may_give_tokens(const kvr_http_response *response) {
 }
 
 static void give_up(kvr_survey *survey, const char *failure) {
-    kvr_error_set(&survey->problem, "%s failed: %s", paths[survey->step], failure);
+    kvr_error_set(&survey->error, "%s failed: %s", current_route(survey).path, failure);
     survey->done(survey->context, false);
 }
 
 static void on_answer(void *context, const kvr_http_response *response) {
     kvr_survey *survey = context;
-    bool is_passing = response->status >= HTTP_STATUS_INTERNAL_SERVER_ERROR &&
-                      response->status != HTTP_STATUS_NOT_IMPLEMENTED;
+    kvr_facts_route route = current_route(survey);
+    bool is_passing = response->status >= KVR_HTTP_INTERNAL_SERVER_ERROR &&
+                      response->status != KVR_HTTP_NOT_IMPLEMENTED;
     if (survey->step == RENDER) {
         survey->facts.renders = may_give_tokens(response);
     } else if (survey->step == TOKENIZE) {
@@ -81,29 +98,42 @@ static void on_answer(void *context, const kvr_http_response *response) {
         give_up(survey, response->failure);
         return;
     } else if (is_passing && (survey->step == MODELS || survey->earlier)) {
-        give_up(survey, http_status_str((enum http_status)response->status));
+        give_up(survey, kvr_http_reason(response->status));
         return;
-    } else if (response->status == HTTP_STATUS_OK) {
-        learn(survey, response->body);
+    } else if (response->status == KVR_HTTP_OK && route.read) {
+        learn(survey, route, response->body);
     }
-    survey->unauthorized |= response->status == HTTP_STATUS_UNAUTHORIZED ||
-                            (response->status == HTTP_STATUS_FORBIDDEN && survey->step == MODELS);
-    survey->step++;
+    survey->unauthorized |= response->status == KVR_HTTP_UNAUTHORIZED ||
+                            (response->status == KVR_HTTP_FORBIDDEN && survey->step == MODELS);
+    advance(survey);
     ask_next(survey);
 }
 
+/* An engine that is not recognised is asked for the first route of each kind, once. */
+static bool is_own_route_worth_asking(const kvr_survey *survey) {
+    const char *path = current_route(survey).path;
+    if (!path || survey->facts.kind != KVR_ENGINE_OTHER) {
+        return path && survey->facts.kind == survey->tried_kind;
+    }
+    for (size_t kind = 0; kind < survey->tried_kind; kind++) {
+        if (kvr_text_is(kvr_text_of(path), kvr_traits_at(kind)->facts_routes[0].path)) {
+            return false;
+        }
+    }
+    return survey->route == 0;
+}
+
 static bool is_worth_asking(const kvr_survey *survey) {
-    const kvr_facts *facts = &survey->facts;
+    const kvr_engine_traits *traits = kvr_traits_of(&survey->facts);
     switch (survey->step) {
-    case SOURCES:
-        return facts->kind != KVR_ENGINE_SGLANG;
-    case SERVER_INFO:
-        return facts->kind != KVR_ENGINE_VLLM && facts->ranks.count == 0;
+    case OWN_ROUTES:
+        return is_own_route_worth_asking(survey);
     case METRICS:
-        return facts->ranks.count == 0 && !survey->earlier;
+        return survey->facts.ranks.count == 0 && !survey->earlier && traits->metrics_path &&
+               !traits->metrics_wake_it;
     case RENDER:
     case TOKENIZE:
-        return !survey->earlier;
+        return !survey->earlier && traits->takes_trial_prompt;
     default:
         return true;
     }
@@ -121,7 +151,7 @@ static void finish(kvr_survey *survey) {
         kvr_facts_rank(facts, earlier->ranks.items[i].dp_rank);
     }
     if (facts->ranks.count == 0 && !kvr_facts_rank(facts, 0)) {
-        kvr_error_set(&survey->problem, "out of memory");
+        kvr_error_set(&survey->error, "out of memory");
     }
     survey->done(survey->context, facts->ranks.count > 0);
 }
@@ -141,7 +171,7 @@ static void put_trial_prompt(kvr_survey *survey) {
 
 static void ask_next(kvr_survey *survey) {
     while (!is_worth_asking(survey)) {
-        survey->step++;
+        advance(survey);
     }
     if (survey->step == FINISHED) {
         finish(survey);
@@ -155,11 +185,11 @@ static void ask_next(kvr_survey *survey) {
         put_trial_prompt(survey);
     }
     kvr_http_fetch_options question = {.method = is_trial ? "POST" : "GET",
-                                       .path = kvr_text_of(paths[survey->step]),
+                                       .path = kvr_text_of(current_route(survey).path),
                                        .headers = kvr_buf_text(&survey->headers),
                                        .body = kvr_buf_text(&survey->body),
                                        .timeout_s = is_trial ? TOKENIZER_S : QUESTION_S,
-                                       .max_body_bytes = MAX_REPLY_BYTES,
+                                       .max_body_bytes = KVR_MAX_ENGINE_REPLY_BYTES,
                                        .callback = on_answer,
                                        .context = survey};
     if (survey->body.failed || survey->headers.failed ||
@@ -172,8 +202,10 @@ void kvr_survey_start(kvr_survey *survey, const kvr_facts *earlier) {
     kvr_facts_free(&survey->facts);
     survey->earlier = earlier;
     survey->step = MODELS;
+    survey->tried_kind = KVR_ENGINE_OTHER;
+    survey->route = 0;
     survey->unauthorized = false;
-    survey->problem.message[0] = '\0';
+    survey->error.message[0] = '\0';
     ask_next(survey);
 }
 

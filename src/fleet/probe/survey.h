@@ -1,8 +1,8 @@
 /* survey.h: one round of questions to an engine, which ends in its facts. */
-#ifndef KVR_PROBE_SURVEY_H
-#define KVR_PROBE_SURVEY_H
+#ifndef KVR_FLEET_PROBE_SURVEY_H
+#define KVR_FLEET_PROBE_SURVEY_H
 
-#include "fleet/engines/facts.h"
+#include "fleet/engines/traits.h"
 #include "io/http/client.h"
 
 /* Set the first five fields and zero the rest. It can be started again and again. Free its client
@@ -16,10 +16,12 @@ typedef struct {
 
     kvr_facts facts;   /* after a success, for the caller to move away */
     bool unauthorized; /* the engine wants a key, or another key */
-    kvr_error problem; /* why it failed; after a success, empty or a reply that made no sense */
+    kvr_error error;   /* why it failed; after a success, empty or a reply that made no sense */
 
     const kvr_facts *earlier;
     int step;
+    kvr_engine_kind tried_kind; /* the engine whose routes it is asking */
+    size_t route;               /* and which of them */
     kvr_buf headers;
     kvr_buf body;
 } kvr_survey;

@@ -1,9 +1,8 @@
 #include "fleet/probe/tokens.h"
 
-#include <http_parser.h>
-
 #include "core/base/bounds.h"
 #include "core/base/text.h"
+#include "io/http/status.h"
 
 bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply) {
     kvr_json json;
@@ -22,6 +21,6 @@ bool kvr_tokens_read(kvr_tokens *tokens, kvr_text reply) {
 }
 
 bool kvr_lacks_route(int status) {
-    return status == HTTP_STATUS_FORBIDDEN || status == HTTP_STATUS_NOT_FOUND ||
-           status == HTTP_STATUS_METHOD_NOT_ALLOWED || status == HTTP_STATUS_NOT_IMPLEMENTED;
+    return status == KVR_HTTP_FORBIDDEN || status == KVR_HTTP_NOT_FOUND ||
+           status == KVR_HTTP_METHOD_NOT_ALLOWED || status == KVR_HTTP_NOT_IMPLEMENTED;
 }

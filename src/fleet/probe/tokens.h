@@ -1,6 +1,6 @@
 /* tokens.h: the tokens in an engine's reply to /render or /tokenize. */
-#ifndef KVR_PROBE_TOKENS_H
-#define KVR_PROBE_TOKENS_H
+#ifndef KVR_FLEET_PROBE_TOKENS_H
+#define KVR_FLEET_PROBE_TOKENS_H
 
 #include "io/json/reader.h"
 

@@ -17,7 +17,7 @@ void kvr_load_report_write(const kvr_load_report *report, kvr_buf *out) {
     kvr_buf_puts(out, KIND_NAMES[report->kind]);
     kvr_buf_puts(out, "\n");
     for (size_t i = 0; i < report->ranks.count; i++) {
-        const kvr_rank_load *rank = &report->ranks.items[i];
+        const kvr_booked_load *rank = &report->ranks.items[i];
         put_number(out, rank->instance_id, ' ');
         put_number(out, rank->dp_rank, ' ');
         put_number(out, rank->load.active_requests, ' ');
@@ -47,7 +47,7 @@ static bool take_kind(kvr_text *rest, kvr_report_kind *kind) {
     return false;
 }
 
-static bool take_rank(kvr_text *rest, kvr_rank_load *rank) {
+static bool take_rank(kvr_text *rest, kvr_booked_load *rank) {
     uint64_t dp_rank = 0;
     bool ok = take_number(rest, ' ', UINT64_MAX, &rank->instance_id) &&
               take_number(rest, ' ', UINT32_MAX, &dp_rank) &&
@@ -65,7 +65,7 @@ bool kvr_load_report_read(kvr_load_report *report, kvr_text text) {
               take_number(&text, ' ', UINT64_MAX, &report->sender) &&
               take_kind(&text, &report->kind);
     while (ok && text.size > 0) {
-        kvr_rank_load rank = {0};
+        kvr_booked_load rank = {0};
         ok = report->ranks.count < KVR_MAX_WORKERS && take_rank(&text, &rank) &&
              KVR_PUSH(report->ranks, rank);
     }

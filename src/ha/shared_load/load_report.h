@@ -5,8 +5,8 @@
  *   ...
  *
  * The figures are totals, never differences, so a lost report leaves no lasting error. */
-#ifndef KVR_REPLICA_LOAD_REPORT_H
-#define KVR_REPLICA_LOAD_REPORT_H
+#ifndef KVR_HA_SHARED_LOAD_LOAD_REPORT_H
+#define KVR_HA_SHARED_LOAD_LOAD_REPORT_H
 
 #include "core/base/array.h"
 #include "core/base/buf.h"
@@ -21,13 +21,13 @@ typedef struct {
     uint64_t instance_id;
     uint32_t dp_rank;
     kvr_load load;
-} kvr_rank_load;
+} kvr_booked_load;
 
 /* Zeroed, it is empty. Its owner frees `ranks.items`. */
 typedef struct {
     uint64_t sender;
     kvr_report_kind kind;
-    KVR_ARRAY(kvr_rank_load) ranks;
+    KVR_ARRAY(kvr_booked_load) ranks;
 } kvr_load_report;
 
 void kvr_load_report_write(const kvr_load_report *report, kvr_buf *out);

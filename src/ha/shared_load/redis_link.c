@@ -1,37 +1,44 @@
 #include "ha/shared_load/redis_link.h"
 
+#include <errno.h>
 #include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
-#include "core/base/timer.h"
+#include "core/base/status.h"
+
+static const double HANDSHAKE_S = 2;
 
 static void fail(kvr_redis_link *link, const char *reason) {
     link->failed = true;
-    if (link->readable && link->writable) {
-        event_del(link->readable);
-        event_del(link->writable);
+    if (link->conn.readable) {
+        kvr_conn_pause(&link->conn, true);
     }
     link->on_failure(link->context, reason);
 }
 
-/* A socket that is still connecting takes nothing, and one that was refused says so here. */
-static void on_writable(evutil_socket_t fd, short what, void *context) {
+static void on_writable(evutil_socket_t fd, short what, void *link) {
     (void)fd, (void)what;
-    kvr_redis_link *link = context;
-    int done = 0;
-    if (redisBufferWrite(link->redis, &done) != REDIS_OK) {
-        fail(link, link->redis->errstr);
-    } else if (!done) {
-        event_add(link->writable, NULL);
-    }
+    kvr_conn_flush(&((kvr_redis_link *)link)->conn);
 }
 
 static void on_readable(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_redis_link *link = context;
+    char bytes[16 << 10];
+    ssize_t size = link->failed ? 0 : kvr_conn_read(&link->conn, bytes, sizeof bytes);
+    if (size < 0) {
+        kvr_error error;
+        kvr_error_set(&error, "%s%s", link->conn.handshaking ? "the TLS handshake failed: " : "",
+                      kvr_conn_failure(&link->conn));
+        fail(link, error.message);
+        return;
+    }
     void *reply = NULL;
-    int status = redisBufferRead(link->redis);
+    int status = redisReaderFeed(link->reader, bytes, (size_t)size);
     while (status == REDIS_OK && !link->failed &&
-           (status = redisGetReplyFromReader(link->redis, &reply)) == REDIS_OK && reply) {
+           (status = redisReaderGetReply(link->reader, &reply)) == REDIS_OK && reply) {
         link->on_reply(link->context, reply);
         freeReplyObject(reply);
     }
@@ -39,23 +46,30 @@ static void on_readable(evutil_socket_t fd, short what, void *context) {
         return;
     }
     if (status != REDIS_OK) {
-        fail(link, link->redis->errstr);
-    } else if (link->redis->reader->len > KVR_MAX_REDIS_REPLY_BYTES) {
+        fail(link, link->reader->errstr);
+    } else if (link->reader->len > KVR_MAX_REDIS_REPLY_BYTES) {
         fail(link, "a message is too large to be a load report");
     }
 }
 
-void kvr_redis_link_open(kvr_redis_link *link, struct event_base *base, const char *host,
-                         int port) {
-    link->redis = redisConnectNonBlock(host, port);
-    if (!link->redis || link->redis->err) {
-        fail(link, link->redis ? link->redis->errstr : "out of memory");
+/* A socket that is still connecting takes nothing, and one that is refused becomes readable. */
+void kvr_redis_link_open(kvr_redis_link *link, struct event_base *base, const kvr_store_url *url,
+                         const kvr_sockaddr *address) {
+    int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0 || (connect(fd, &address->any, sizeof *address) != 0 && errno != EINPROGRESS)) {
+        fail(link, strerror(errno));
+        if (fd >= 0) {
+            close(fd);
+        }
         return;
     }
-    link->readable = event_new(base, link->redis->fd, EV_READ | EV_PERSIST, on_readable, link);
-    link->writable = event_new(base, link->redis->fd, EV_WRITE, on_writable, link);
-    if (!link->readable || !link->writable || event_add(link->readable, NULL) != 0) {
-        fail(link, "out of memory");
+    kvr_socket_tune(fd);
+    link->reader = redisReaderCreate();
+    kvr_error error = {"out of memory"};
+    if (!kvr_conn_open(&link->conn, base, fd, on_readable, on_writable, link) || !link->reader ||
+        (url->tls && !kvr_conn_connect_tls(&link->conn, url->address.host, url->ca_file,
+                                           HANDSHAKE_S, &error))) {
+        fail(link, error.message);
     }
 }
 
@@ -63,20 +77,23 @@ void kvr_redis_link_send(kvr_redis_link *link, const char *format, ...) {
     if (link->failed) {
         return;
     }
+    char *command = NULL;
     va_list arguments;
     va_start(arguments, format);
-    int status = redisvAppendCommand(link->redis, format, arguments);
+    int size = redisvFormatCommand(&command, format, arguments);
     va_end(arguments);
-    if (status == REDIS_OK) {
-        on_writable(link->redis->fd, EV_WRITE, link);
-    } else {
-        fail(link, link->redis->errstr);
+    if (size < 0) {
+        fail(link, "out of memory");
+        return;
     }
+    kvr_conn_write(&link->conn, &(kvr_text){command, (size_t)size}, 1);
+    redisFreeCommand(command);
 }
 
 void kvr_redis_link_close(kvr_redis_link *link) {
-    kvr_event_free(link->readable);
-    kvr_event_free(link->writable);
-    redisFree(link->redis);
+    kvr_conn_close(&link->conn);
+    if (link->reader) {
+        redisReaderFree(link->reader);
+    }
     *link = (kvr_redis_link){link->on_reply, link->on_failure, .context = link->context};
 }

@@ -44,19 +44,19 @@ struct kvr_shared_load {
     kvr_limiter limiter;
 };
 
-static uint64_t key_of(const kvr_rank_load *rank) {
+static uint64_t key_of(const kvr_booked_load *rank) {
     return kvr_hash_pair(rank->instance_id, rank->dp_rank);
 }
 
-static kvr_rank_load *set_find(const load_set *set, const kvr_rank_load *rank) {
+static kvr_booked_load *set_find(const load_set *set, const kvr_booked_load *rank) {
     const kvr_slot *place = kvr_table_find(&set->places, key_of(rank));
     return place && set->report.ranks.items ? &set->report.ranks.items[place->value - 1] : NULL;
 }
 
 /* A load that finds no room is left out. The next heartbeat brings it again. */
-static void set_put(load_set *set, const kvr_rank_load *rank) {
+static void set_put(load_set *set, const kvr_booked_load *rank) {
     kvr_load_report *report = &set->report;
-    kvr_rank_load *known = set_find(set, rank);
+    kvr_booked_load *known = set_find(set, rank);
     if (known) {
         *known = *rank;
     } else if (report->ranks.count < KVR_MAX_WORKERS && KVR_PUSH(report->ranks, *rank) &&
@@ -70,10 +70,10 @@ static void set_free(load_set *set) {
     kvr_table_free(&set->places);
 }
 
-static kvr_worker *find_worker(const kvr_shared_load *shared, const kvr_rank_load *rank) {
+static kvr_worker *find_worker(const kvr_shared_load *shared, const kvr_booked_load *rank) {
     const kvr_instance *instance = kvr_fleet_find(shared->fleet, rank->instance_id);
-    const kvr_member *member = instance ? kvr_instance_member(instance, rank->dp_rank) : NULL;
-    return member ? member->worker : NULL;
+    const kvr_fleet_rank *fleet_rank = instance ? kvr_instance_rank(instance, rank->dp_rank) : NULL;
+    return fleet_rank ? fleet_rank->worker : NULL;
 }
 
 /* ---- Telling the others ------------------------------------------------------------------- */
@@ -82,15 +82,15 @@ static void note_load(kvr_shared_load *shared, kvr_worker *worker, bool even_if_
     kvr_worker_info info;
     kvr_worker_get_info(worker, &info);
     if (even_if_idle || info.load.active_requests > 0) {
-        set_put(&shared->unsent, &(kvr_rank_load){info.instance_id, info.dp_rank, info.load});
+        set_put(&shared->unsent, &(kvr_booked_load){info.instance_id, info.dp_rank, info.load});
     }
 }
 
 static void note_all_loads(kvr_shared_load *shared) {
     for (size_t i = 0; i < kvr_fleet_count(shared->fleet); i++) {
         const kvr_instance *instance = kvr_fleet_at(shared->fleet, i);
-        for (size_t j = 0; j < instance->members.count; j++) {
-            note_load(shared, instance->members.items[j]->worker, false);
+        for (size_t j = 0; j < instance->ranks.count; j++) {
+            note_load(shared, instance->ranks.items[j]->worker, false);
         }
     }
 }
@@ -146,10 +146,10 @@ static void on_up(void *context) {
 
 /* ---- Hearing from them -------------------------------------------------------------------- */
 
-static kvr_load sum_others(const kvr_shared_load *shared, const kvr_rank_load *rank) {
+static kvr_load sum_others(const kvr_shared_load *shared, const kvr_booked_load *rank) {
     kvr_load sum = {0};
     for (size_t i = 0; i < shared->other_count; i++) {
-        const kvr_rank_load *known = set_find(&shared->others[i].loads, rank);
+        const kvr_booked_load *known = set_find(&shared->others[i].loads, rank);
         if (known) {
             const kvr_load *load = &known->load;
             sum.active_requests += load->active_requests;
@@ -297,7 +297,7 @@ static uint64_t count_outside_requests(const kvr_shared_load *shared) {
     for (size_t i = 0; i < shared->other_count; i++) {
         const kvr_load_report *report = &shared->others[i].loads.report;
         for (size_t j = 0; j < report->ranks.count; j++) {
-            const kvr_rank_load *rank = &report->ranks.items[j];
+            const kvr_booked_load *rank = &report->ranks.items[j];
             count += find_worker(shared, rank) ? rank->load.active_requests : 0;
         }
     }

@@ -3,8 +3,8 @@
  * Each replica publishes a rank's load as soon as it changes, and all of its load as a heartbeat.
  * The server keeps nothing, so it may restart empty, and a replica that falls silent is forgotten.
  */
-#ifndef KVR_REPLICA_SHARED_LOAD_H
-#define KVR_REPLICA_SHARED_LOAD_H
+#ifndef KVR_HA_SHARED_LOAD_SHARED_LOAD_H
+#define KVR_HA_SHARED_LOAD_SHARED_LOAD_H
 
 #include "core/base/prom.h"
 #include "fleet/fleet.h"

@@ -12,6 +12,7 @@
 
 static const double SILENCE_S = 2;
 static const double RETRY_S = 0.5;
+static const double ROLE_S = 2; /* between checks that the server is still a primary */
 
 /* RESTING ─▶ RESOLVING ─▶ CONNECTING ─▶ SUBSCRIBED ─▶ WORKING, and from each to FAILING. A link
  * cannot be closed from its callbacks, so that waits for the timer. */
@@ -27,6 +28,11 @@ struct kvr_store {
     kvr_redis_link listening; /* a connection that has subscribed may not publish, hence two */
     kvr_redis_link speaking;
     bool publishing;
+    bool authenticating; /* with the next: the replies that `speaking` awaits before PUBLISH's */
+    bool asking_role;
+    double role_due_s;
+    bool has_role;
+    bool has_heard;
     uint64_t failures;
     kvr_limiter limiter;
 };
@@ -48,39 +54,61 @@ static void fail(void *context, const char *reason) {
     kvr_timer_set(store->timer, 0);
 }
 
-/* A server's complaint can quote the command, and so the password. */
-static void fail_on_complaint(kvr_store *store, const char *complaint) {
+/* A server's error can quote the command, and so the password. */
+static void fail_on_error(kvr_store *store, const char *error) {
     const char *password = store->url.password;
     kvr_error reason;
-    int size = (int)(password[0] ? strcspn(complaint, " ") : strlen(complaint));
+    int size = (int)(password[0] ? strcspn(error, " ") : strlen(error));
     kvr_error_set(&reason, "it answered \"%.*s\"; check the user, password and channel", size,
-                  complaint);
+                  error);
     fail(store, reason.message);
 }
 
 /* Returns true if the store should act on `reply`. */
 static bool accept_reply(kvr_store *store, const redisReply *reply) {
     if (reply->type == REDIS_REPLY_ERROR) {
-        fail_on_complaint(store, reply->str);
+        fail_on_error(store, reply->str);
     }
     return store->stage != FAILING;
 }
 
-/* PUBLISH answers with a number, and AUTH does not. */
+static void note_if_working(kvr_store *store) {
+    if (store->stage == SUBSCRIBED && store->has_role && store->has_heard) {
+        store->stage = WORKING;
+        kvr_log(KVR_LOG_INFO, "sharing load through %s port %u, channel %s",
+                store->url.address.host, store->url.address.port, store->url.channel);
+    }
+}
+
+/* A replica takes PUBLISH, but passes it to no other server, so the load would be shared with only
+ * some routers. A user who may not ask for the role gets the benefit of the doubt. */
+static void take_role(kvr_store *store, const redisReply *reply) {
+    const redisReply *role =
+        reply->type == REDIS_REPLY_ARRAY && reply->elements > 0 ? reply->element[0] : NULL;
+    if (role && role->type == REDIS_REPLY_STRING && strcmp(role->str, "slave") == 0) {
+        fail(store, "it is a replica, which passes no message to its primary; name the primary");
+    }
+    store->has_role = true;
+    note_if_working(store);
+}
+
 static void on_answer(void *context, const redisReply *reply) {
     kvr_store *store = context;
-    if (accept_reply(store, reply) && reply->type == REDIS_REPLY_INTEGER) {
+    if (store->authenticating) {
+        store->authenticating = false;
+        accept_reply(store, reply);
+    } else if (store->asking_role) {
+        store->asking_role = false;
+        take_role(store, reply);
+    } else if (accept_reply(store, reply) && reply->type == REDIS_REPLY_INTEGER) {
         store->publishing = false;
         store->handler.on_sent(store->handler.context);
     }
 }
 
 static void take_message(kvr_store *store, const redisReply *message) {
-    if (store->stage == SUBSCRIBED) {
-        store->stage = WORKING;
-        kvr_log(KVR_LOG_INFO, "sharing load through %s port %u, channel %s",
-                store->url.address.host, store->url.address.port, store->url.channel);
-    }
+    store->has_heard = true;
+    note_if_working(store);
     store->handler.on_message(store->handler.context, (kvr_text){message->str, message->len});
 }
 
@@ -99,9 +127,9 @@ static void on_push(void *context, const redisReply *reply) {
     }
 }
 
-static void open_link(kvr_store *store, kvr_redis_link *link, const char *host) {
+static void open_link(kvr_store *store, kvr_redis_link *link, const kvr_sockaddr *address) {
     const kvr_store_url *url = &store->url;
-    kvr_redis_link_open(link, store->base, host, url->address.port);
+    kvr_redis_link_open(link, store->base, url, address);
     if (url->user[0]) {
         kvr_redis_link_send(link, "AUTH %s %s", url->user, url->password);
     } else if (url->password[0]) {
@@ -110,28 +138,27 @@ static void open_link(kvr_store *store, kvr_redis_link *link, const char *host) 
 }
 
 /* Whatever fails quietly here ends in silence, which the timer notices. */
-static void on_resolved(void *context, const kvr_places *places) {
+static void on_resolved(void *context, const kvr_sockaddrs *addresses) {
     kvr_store *store = context;
     store->lookup = NULL;
-    if (places->count == 0) {
-        fail(store, gai_strerror(places->failure));
+    if (addresses->count == 0) {
+        fail(store, gai_strerror(addresses->failure));
         return;
     }
-    const kvr_place *place = &places->items[store->failures % places->count];
-    char host[NI_MAXHOST];
+    const kvr_sockaddr *address = &addresses->items[store->failures % addresses->count];
     store->stage = CONNECTING;
+    store->authenticating = store->url.user[0] || store->url.password[0];
     kvr_timer_set(store->timer, SILENCE_S);
-    if (getnameinfo(&place->any, sizeof *place, host, sizeof host, NULL, 0, NI_NUMERICHOST) == 0) {
-        open_link(store, &store->listening, host);
-        open_link(store, &store->speaking, host);
-        kvr_redis_link_send(&store->listening, "SUBSCRIBE %s", store->url.channel);
-    }
+    open_link(store, &store->listening, address);
+    open_link(store, &store->speaking, address);
+    kvr_redis_link_send(&store->listening, "SUBSCRIBE %s", store->url.channel);
 }
 
 static void close_links(kvr_store *store) {
     kvr_redis_link_close(&store->listening);
     kvr_redis_link_close(&store->speaking);
-    store->publishing = false;
+    store->publishing = store->asking_role = store->has_role = store->has_heard = false;
+    store->role_due_s = 0;
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context) {
@@ -158,6 +185,11 @@ bool kvr_store_can_publish(const kvr_store *store) {
 }
 
 void kvr_store_publish(kvr_store *store, kvr_text message) {
+    if (kvr_now_s() >= store->role_due_s) {
+        store->role_due_s = kvr_now_s() + ROLE_S;
+        store->asking_role = true;
+        kvr_redis_link_send(&store->speaking, "ROLE");
+    }
     store->publishing = true;
     kvr_redis_link_send(&store->speaking, "PUBLISH %s %b", store->url.channel, message.data,
                         message.size);

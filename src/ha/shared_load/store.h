@@ -1,7 +1,7 @@
 /* store.h: one publish-and-subscribe channel of a Valkey or Redis server. It never blocks, and it
  * reconnects by itself. */
-#ifndef KVR_REPLICA_STORE_H
-#define KVR_REPLICA_STORE_H
+#ifndef KVR_HA_SHARED_LOAD_STORE_H
+#define KVR_HA_SHARED_LOAD_STORE_H
 
 #include "ha/shared_load/store_url.h"
 

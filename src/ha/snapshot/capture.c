@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "core/base/binary.h"
-#include "core/router/transfer.h"
 #include "fleet/events/source.h"
 #include "ha/snapshot/registrations.h"
 
@@ -11,16 +10,16 @@
  * one step from having to move it. */
 enum { PART_BYTES = KVR_MAX_CAPTURE_PIECE_BYTES / 2 };
 
-typedef enum { WAITING_RANKS, LIVE_RANKS, CHECKSUM } stage;
+typedef enum { WAITING_RANKS, LIVE_RANKS, LEARNED, CHECKSUM } stage;
 
 struct kvr_capture {
-    const kvr_host *host;
+    const kvr_snapshot_context *host;
     stage stage;
     size_t next_waiting;
     uint64_t instance_id; /* with the next: the first rank that has not been saved */
     uint64_t dp_rank;
 
-    /* The rank that is being gathered. */
+    /* The record that is being gathered. */
     kvr_saving *saving;
     uint64_t breaks; /* of its stream, at the start */
 
@@ -44,58 +43,72 @@ static void drop_parts(kvr_capture *capture) {
 
 /* ---- Ranks that have a source ---- */
 
-static uint64_t breaks_of(const kvr_member *member) {
+static uint64_t breaks_of(const kvr_fleet_rank *rank) {
     kvr_source_status status;
-    kvr_source_get_status(member->source, &status);
+    kvr_source_get_status(rank->source, &status);
     return status.counts.losses + status.counts.restarts;
 }
 
-static bool is_next(const kvr_capture *capture, const kvr_member *member) {
-    return (member->instance->id > capture->instance_id || member->dp_rank >= capture->dp_rank) &&
-           member->source && kvr_source_position(member->source)->next_seq > 0;
+static bool is_next(const kvr_capture *capture, const kvr_fleet_rank *rank) {
+    return (rank->instance->id > capture->instance_id || rank->dp_rank >= capture->dp_rank) &&
+           rank->source && kvr_source_position(rank->source)->next_seq > 0;
 }
 
-/* Instances and their members are sorted, so a rank is its own bookmark. */
-static kvr_member *next_member(const kvr_capture *capture) {
+/* Instances and their ranks are sorted, so a rank is its own bookmark. */
+static kvr_fleet_rank *next_rank(const kvr_capture *capture) {
     const kvr_fleet *fleet = capture->host->fleet;
-    size_t low = 0;
-    for (size_t high = kvr_fleet_count(fleet); low < high;) {
-        size_t middle = low + (high - low) / 2;
-        bool before = kvr_fleet_at(fleet, middle)->id < capture->instance_id;
-        low = before ? middle + 1 : low;
-        high = before ? high : middle;
-    }
-    for (; low < kvr_fleet_count(fleet); low++) {
+    for (size_t low = kvr_fleet_position(fleet, capture->instance_id); low < kvr_fleet_count(fleet);
+         low++) {
         const kvr_instance *instance = kvr_fleet_at(fleet, low);
-        for (size_t i = 0; i < instance->members.count; i++) {
-            if (is_next(capture, instance->members.items[i])) {
-                return instance->members.items[i];
+        for (size_t i = 0; i < instance->ranks.count; i++) {
+            if (is_next(capture, instance->ranks.items[i])) {
+                return instance->ranks.items[i];
             }
         }
     }
     return NULL;
 }
 
-static void begin_member(kvr_capture *capture, const kvr_member *member) {
+static void begin_rank(kvr_capture *capture, const kvr_fleet_rank *rank) {
     kvr_saved_rank saved;
-    kvr_ranks_describe(member, &saved);
+    kvr_ranks_describe(rank, &saved);
     kvr_snapshot_put_rank(&capture->fields, &saved);
-    capture->instance_id = member->instance->id;
-    capture->dp_rank = member->dp_rank;
-    capture->breaks = breaks_of(member);
-    capture->saving = kvr_saving_new(member->worker);
+    capture->instance_id = rank->instance->id;
+    capture->dp_rank = rank->dp_rank;
+    capture->breaks = breaks_of(rank);
+    capture->saving = kvr_saving_new(rank->worker);
     capture->failed = !capture->saving;
 }
 
-/* A rank that went or was emptied meanwhile has left only a part of itself, which is no use. */
-static void end_member(kvr_capture *capture) {
-    const kvr_member *member = next_member(capture);
-    bool whole = member && member->instance->id == capture->instance_id &&
-                 member->dp_rank == capture->dp_rank && breaks_of(member) == capture->breaks;
+/* A rank that went or was emptied meanwhile has left only a part of itself, which is no use.
+ * Returns false for such a one. */
+static bool end_rank(kvr_capture *capture) {
+    const kvr_fleet_rank *rank = next_rank(capture);
+    bool whole = rank && rank->instance->id == capture->instance_id &&
+                 rank->dp_rank == capture->dp_rank && breaks_of(rank) == capture->breaks;
+    capture->dp_rank++;
+    return whole;
+}
+
+/* ---- Records that are gathered ---- */
+
+static void begin_learned(kvr_capture *capture) {
+    kvr_learning_stats stats;
+    kvr_router_get_learning_stats(capture->host->router, &stats);
+    capture->stage = stats.prompts > 0 ? LEARNED : CHECKSUM;
+    if (stats.prompts > 0) {
+        kvr_snapshot_put_learned(&capture->fields);
+        capture->saving = kvr_saving_new_learned(capture->host->router);
+        capture->failed = !capture->saving;
+    }
+}
+
+static void end_record(kvr_capture *capture) {
     kvr_saving_free(capture->saving);
     capture->saving = NULL;
-    capture->dp_rank++;
-    if (!whole) {
+    if (capture->stage == LEARNED) {
+        capture->stage = CHECKSUM;
+    } else if (!end_rank(capture)) {
         drop_parts(capture);
         capture->fields.size = 0;
         return;
@@ -115,10 +128,13 @@ static void gather(kvr_capture *capture) {
         return;
     }
     kvr_buf *part = &capture->parts.items[capture->parts.count - 1];
-    bool more = kvr_saving_step(capture->saving, part);
-    capture->failed = part->failed;
+    kvr_text piece;
+    bool more = false;
+    kvr_status status = kvr_saving_next(capture->saving, &piece, &more);
+    kvr_buf_add(part, piece.data, piece.size);
+    capture->failed = status != KVR_OK || part->failed;
     if (!more) {
-        end_member(capture);
+        end_record(capture);
     }
 }
 
@@ -138,11 +154,11 @@ static void begin_record(kvr_capture *capture) {
         }
         capture->stage = LIVE_RANKS;
     }
-    const kvr_member *member = next_member(capture);
-    if (member) {
-        begin_member(capture, member);
+    const kvr_fleet_rank *rank = next_rank(capture);
+    if (rank) {
+        begin_rank(capture, rank);
     } else {
-        capture->stage = CHECKSUM;
+        begin_learned(capture);
     }
 }
 
@@ -186,7 +202,7 @@ kvr_capture_result kvr_capture_step(kvr_capture *capture, kvr_text *piece) {
     return capture->failed || capture->fields.failed ? KVR_CAPTURE_NO_MEMORY : result;
 }
 
-kvr_capture *kvr_capture_new(const kvr_host *host, bool with_ranks) {
+kvr_capture *kvr_capture_new(const kvr_snapshot_context *host, bool with_ranks) {
     kvr_capture *capture = malloc(sizeof *capture);
     XXH3_state_t *checksum = capture ? XXH3_createState() : NULL;
     if (!checksum) {

@@ -2,8 +2,8 @@
  *
  * Each rank is saved as it was at one instant, with its source's position at that instant. Ranks
  * need not agree on the instant, since each is proved and replayed alone. */
-#ifndef KVR_REPLICA_CAPTURE_H
-#define KVR_REPLICA_CAPTURE_H
+#ifndef KVR_HA_SNAPSHOT_CAPTURE_H
+#define KVR_HA_SNAPSHOT_CAPTURE_H
 
 #include "ha/snapshot/host.h"
 
@@ -14,7 +14,7 @@ typedef struct kvr_capture kvr_capture;
 typedef enum { KVR_CAPTURE_MORE, KVR_CAPTURE_LAST, KVR_CAPTURE_NO_MEMORY } kvr_capture_result;
 
 /* The fleet may change between steps. NULL if memory ran out. */
-kvr_capture *kvr_capture_new(const kvr_host *host, bool with_ranks);
+kvr_capture *kvr_capture_new(const kvr_snapshot_context *host, bool with_ranks);
 
 /* Gives the next piece, which may be empty, and lasts until the next step. */
 kvr_capture_result kvr_capture_step(kvr_capture *capture, kvr_text *piece);

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
+#include "core/base/clock.h"
 #include "core/base/text.h"
-#include "core/base/timer.h"
 
 static const double DEADLINE_S = 600;
 
@@ -22,7 +22,7 @@ void kvr_exports_refuse(kvr_exports *exports, kvr_http_call *call, const char *r
 
 static void release(kvr_export *export) {
     kvr_capture_free(export->capture);
-    kvr_event_free(export->timer);
+    kvr_task_cancel(&export->task);
     *export = (kvr_export){0};
 }
 
@@ -33,7 +33,7 @@ static void on_gone(void *context) {
 }
 
 static void on_writable(void *context) {
-    kvr_timer_set(((kvr_export *)context)->timer, 0);
+    kvr_task_wake(&((kvr_export *)context)->task);
 }
 
 static void give_up(kvr_export *export, const char *reason) {
@@ -42,13 +42,12 @@ static void give_up(kvr_export *export, const char *reason) {
     release(export);
 }
 
-static void on_timer(evutil_socket_t fd, short what, void *context) {
-    (void)fd, (void)what;
+static bool send_piece(void *context, double now_s) {
     kvr_export *export = context;
-    double left_s = export->deadline_s - kvr_now_s();
+    double left_s = export->deadline_s - now_s;
     if (left_s <= 0) {
         give_up(export, "the client read too slowly");
-        return;
+        return false;
     }
     kvr_text piece;
     kvr_capture_result result = kvr_capture_step(export->capture, &piece);
@@ -58,20 +57,22 @@ static void on_timer(evutil_socket_t fd, short what, void *context) {
         export->all->sent += export->with_ranks;
         kvr_http_end(export->call, piece);
         release(export);
+    } else if (piece.size == 0 || kvr_http_send(export->call, piece)) {
+        return true;
     } else {
-        bool behind = piece.size > 0 && !kvr_http_send(export->call, piece);
-        kvr_timer_set(export->timer, behind ? left_s : 0);
+        kvr_task_wake_in(&export->task, left_s);
     }
+    return false;
 }
 
 static void stream(kvr_exports *exports, kvr_export *export, kvr_http_call *call, bool with_ranks) {
     *export = (kvr_export){.all = exports,
                            .call = call,
                            .capture = kvr_capture_new(exports->host, with_ranks),
-                           .timer = evtimer_new(exports->host->base, on_timer, export),
+                           .task = {exports->host->base, send_piece, .context = export},
                            .deadline_s = kvr_now_s() + DEADLINE_S,
                            .with_ranks = with_ranks};
-    if (!export->capture || !export->timer) {
+    if (!export->capture) {
         release(export);
         kvr_exports_refuse(exports, call, "out of memory");
         return;
@@ -79,7 +80,7 @@ static void stream(kvr_exports *exports, kvr_export *export, kvr_http_call *call
     kvr_http_watch(call, (kvr_http_watcher){on_gone, on_writable, export});
     kvr_http_begin(call, &(kvr_http_reply){200, "application/octet-stream",
                                            .headers = kvr_text_of("Cache-Control: no-store\r\n")});
-    kvr_timer_set(export->timer, 0);
+    kvr_task_wake(&export->task);
 }
 
 void kvr_exports_serve(kvr_exports *exports, kvr_http_call *call, const kvr_http_request *request) {

@@ -1,10 +1,11 @@
 /* export.h: streams snapshots to replicas that join. */
-#ifndef KVR_REPLICA_EXPORT_H
-#define KVR_REPLICA_EXPORT_H
+#ifndef KVR_HA_SNAPSHOT_EXPORT_H
+#define KVR_HA_SNAPSHOT_EXPORT_H
 
 #include "core/base/log.h"
 #include "ha/snapshot/capture.h"
 #include "io/http/server.h"
+#include "io/loop/task.h"
 
 enum { KVR_MAX_EXPORTS = 16 };
 
@@ -12,14 +13,14 @@ typedef struct {
     struct kvr_exports *all;
     kvr_http_call *call; /* NULL while it is free */
     kvr_capture *capture;
-    struct event *timer;
+    kvr_task task;
     double deadline_s;
     bool with_ranks;
 } kvr_export;
 
 /* Set `host`, and zero the rest. It holds nothing once the server has been freed. */
 typedef struct kvr_exports {
-    const kvr_host *host;
+    const kvr_snapshot_context *host;
     kvr_export running[KVR_MAX_EXPORTS];
     uint64_t sent;
     uint64_t failed;

@@ -19,9 +19,10 @@ static const double POLL_S = 0.02;
 typedef enum { ASKING_REGISTRATIONS, CONNECTING, ASKING_RANKS, OVER } stage;
 
 struct kvr_join {
-    const kvr_host *host;
+    const kvr_snapshot_context *host;
     const char *const *peers;
     size_t peer_count;
+    const char *ca_file;
     size_t failures; /* and so the peer that is being asked */
     bool joined;
     bool declared_too;
@@ -128,10 +129,15 @@ static bool fetch(kvr_join *join, stage next) {
     return kvr_http_fetch_start(join->client, &options) != NULL;
 }
 
+static kvr_status read_peer(const char *peer, const char *ca_file, kvr_url *url, kvr_error *error) {
+    kvr_status status = kvr_url_parse(kvr_text_of(peer), url, error);
+    return status == KVR_OK && url->tls ? kvr_url_set_ca_file(url, ca_file, error) : status;
+}
+
 static void ask_next_peer(kvr_join *join) {
     kvr_url url;
     if (join->failures < join->peer_count &&
-        kvr_url_parse(kvr_text_of(join->peers[join->failures]), &url, NULL) == KVR_OK) {
+        read_peer(join->peers[join->failures], join->ca_file, &url, NULL) == KVR_OK) {
         join->client = kvr_http_client_new(join->host->base, &url);
     }
     if (!join->client || !fetch(join, ASKING_REGISTRATIONS)) {
@@ -141,16 +147,16 @@ static void ask_next_peer(kvr_join *join) {
 }
 
 static bool is_connected(const kvr_instance *instance) {
-    for (size_t i = 0; i < instance->members.count; i++) {
+    for (size_t i = 0; i < instance->ranks.count; i++) {
         kvr_source_status status = {.connected = true};
-        if (instance->members.items[i]->source) {
-            kvr_source_get_status(instance->members.items[i]->source, &status);
+        if (instance->ranks.items[i]->source) {
+            kvr_source_get_status(instance->ranks.items[i]->source, &status);
         }
         if (!status.connected) {
             return false;
         }
     }
-    return instance->members.count > 0;
+    return instance->ranks.count > 0;
 }
 
 /* An empty fleet may be waiting for DNS. */
@@ -177,29 +183,31 @@ static void on_timer(evutil_socket_t fd, short what, void *context) {
     }
 }
 
-kvr_status kvr_join_check(const char *const *peers, size_t count, kvr_error *error) {
+kvr_status kvr_join_check(const char *const *peers, size_t count, const char *ca_file,
+                          kvr_error *error) {
     if (count > KVR_MAX_PEERS) {
         return kvr_fail(error, KVR_ELIMIT, "more than %d peers", KVR_MAX_PEERS);
     }
     for (size_t i = 0; i < count; i++) {
         kvr_url url;
         kvr_error cause;
-        if (kvr_url_parse(kvr_text_of(peers[i]), &url, &cause) != KVR_OK) {
+        if (read_peer(peers[i], ca_file, &url, &cause) != KVR_OK) {
             return kvr_fail(error, KVR_EINVAL, "peer: %s", cause.message);
         }
     }
     return KVR_OK;
 }
 
-kvr_join *kvr_join_new(const kvr_host *host, const char *const *peers, size_t count,
-                       const char *token) {
+kvr_join *kvr_join_new(const kvr_snapshot_context *host, const char *const *peers, size_t count,
+                       const char *ca_file, const char *token) {
     kvr_join *join = malloc(sizeof *join);
     struct event *timer = join ? evtimer_new(host->base, on_timer, join) : NULL;
     if (!timer) {
         free(join);
         return NULL;
     }
-    *join = (kvr_join){.host = host, .peers = peers, .peer_count = count, .timer = timer};
+    *join = (kvr_join){
+        .host = host, .peers = peers, .peer_count = count, .ca_file = ca_file, .timer = timer};
     if (token) {
         kvr_buf_printf(&join->headers, "Authorization: Bearer %s\r\n", token);
     }

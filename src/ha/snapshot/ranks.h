@@ -5,8 +5,8 @@
  *
  *   waiting ── a source opens ──▶ restored, but hidden ── the source catches up ──▶ kept or dropped
  */
-#ifndef KVR_REPLICA_RANKS_H
-#define KVR_REPLICA_RANKS_H
+#ifndef KVR_HA_SNAPSHOT_RANKS_H
+#define KVR_HA_SNAPSHOT_RANKS_H
 
 #include "core/base/prom.h"
 #include "fleet/fleet.h"
@@ -24,8 +24,8 @@ void kvr_ranks_hold(kvr_ranks *ranks, bool held);
 /* False while a rank is being restored or proved, or is about to be. */
 bool kvr_ranks_settled(const kvr_ranks *ranks);
 
-/* Fills in all but the cache, for a member that has a source. */
-void kvr_ranks_describe(const kvr_member *member, kvr_saved_rank *saved);
+/* Fills in all but the cache, for a rank that has a source. */
+void kvr_ranks_describe(const kvr_fleet_rank *rank, kvr_saved_rank *saved);
 
 void kvr_ranks_write_metrics(const kvr_ranks *ranks, kvr_prom *prom);
 

@@ -1,6 +1,6 @@
 /* registrations.h: moves a fleet's registrations into snapshots, and back. */
-#ifndef KVR_REPLICA_REGISTRATIONS_H
-#define KVR_REPLICA_REGISTRATIONS_H
+#ifndef KVR_HA_SNAPSHOT_REGISTRATIONS_H
+#define KVR_HA_SNAPSHOT_REGISTRATIONS_H
 
 #include "fleet/fleet.h"
 #include "ha/snapshot/snapshot.h"

@@ -7,6 +7,7 @@
 
 #include "core/base/timer.h"
 #include "ha/snapshot/capture.h"
+#include "io/loop/task.h"
 #include "io/loop/thread_job.h"
 
 /* Each packet to the thread is a kvr_capture_result in one byte, and then a piece. */
@@ -16,8 +17,9 @@ struct kvr_save_job {
     kvr_text piece;
     bool unsent; /* those two */
     int fd;
-    struct event *writable;
-    kvr_errand *errand;
+    kvr_task task;
+    struct event *writable; /* pending while the thread is behind */
+    kvr_thread_job *thread;
     kvr_save_fn done;
     void *context;
 };
@@ -71,6 +73,7 @@ static void write_file(void *data) {
 /* ---- On the loop ---- */
 
 static void job_free(kvr_save_job *job) {
+    kvr_task_cancel(&job->task);
     kvr_event_free(job->writable);
     kvr_capture_free(job->capture);
     close(job->fd);
@@ -94,20 +97,26 @@ static bool send_piece(kvr_save_job *job) {
     return job->unsent ? errno == EAGAIN || errno == EINTR : job->result == KVR_CAPTURE_MORE;
 }
 
-static void on_writable(evutil_socket_t fd, short what, void *context) {
-    (void)what;
+static bool step(void *context, double now_s) {
+    (void)now_s;
     kvr_save_job *job = context;
     if (!job->unsent) {
         job->result = kvr_capture_step(job->capture, &job->piece);
     }
-    if ((job->piece.size > 0 || job->result != KVR_CAPTURE_MORE) && !send_piece(job)) {
-        event_del(job->writable);
-        shutdown(fd, SHUT_WR);
+    bool more = (job->piece.size == 0 && job->result == KVR_CAPTURE_MORE) || send_piece(job);
+    if (!more || (job->unsent && event_add(job->writable, NULL) != 0)) {
+        shutdown(job->fd, SHUT_WR);
     }
+    return more && !job->unsent;
 }
 
-kvr_save_job *kvr_save_job_start(const kvr_host *host, const kvr_state_file *file, kvr_save_fn done,
-                                 void *context) {
+static void on_writable(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    kvr_task_wake(&((kvr_save_job *)context)->task);
+}
+
+kvr_save_job *kvr_save_job_start(const kvr_snapshot_context *host, const kvr_state_file *file,
+                                 kvr_save_fn done, void *context) {
     int ends[2];
     kvr_save_job *job = malloc(sizeof *job);
     if (!job || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
@@ -116,13 +125,15 @@ kvr_save_job *kvr_save_job_start(const kvr_host *host, const kvr_state_file *fil
     }
     *job = (kvr_save_job){kvr_capture_new(host, true), .fd = ends[0], .done = done,
                           .context = context};
-    job->writable = event_new(host->base, job->fd, EV_WRITE | EV_PERSIST, on_writable, job);
-    if (job->capture && job->writable && event_add(job->writable, NULL) == 0) {
+    job->writable = event_new(host->base, job->fd, EV_WRITE, on_writable, job);
+    job->task = (kvr_task){host->base, step, .context = job};
+    if (job->capture && job->writable) {
+        kvr_task_wake(&job->task);
         disk_work work = {*file, .fd = ends[1]};
-        job->errand = kvr_errand_start(
-            host->base, &(kvr_errand_task){&work, sizeof work, write_file, on_written, job});
+        job->thread = kvr_thread_job_start(
+            host->base, &(kvr_thread_job_task){&work, sizeof work, write_file, on_written, job});
     }
-    if (!job->errand) {
+    if (!job->thread) {
         close(ends[1]);
         job_free(job);
         return NULL;
@@ -136,7 +147,7 @@ void kvr_save_job_cancel(kvr_save_job *job) {
         shutdown(job->fd, SHUT_WR);
         while (recv(job->fd, &nothing, 1, 0) < 0 && errno == EINTR) {
         }
-        kvr_errand_cancel(job->errand);
+        kvr_thread_job_cancel(job->thread);
         job_free(job);
     }
 }
@@ -152,7 +163,8 @@ static bool fill_from_capture(void *capture, int fd) {
     return ok;
 }
 
-kvr_status kvr_save_now(const kvr_host *host, const kvr_state_file *file, kvr_error *error) {
+kvr_status kvr_save_now(const kvr_snapshot_context *host, const kvr_state_file *file,
+                        kvr_error *error) {
     kvr_capture *capture = kvr_capture_new(host, true);
     kvr_status status = kvr_state_file_replace(file, fill_from_capture, capture, error);
     kvr_capture_free(capture);

@@ -13,7 +13,7 @@ static const double DEFAULT_INTERVAL_S = 30;
 static const double CHECK_S = 1; /* how soon a changed registration is saved */
 
 struct kvr_saver {
-    const kvr_host *host;
+    const kvr_snapshot_context *host;
     kvr_state_file file;
     double interval_s;
     struct event *timer;
@@ -122,7 +122,7 @@ static kvr_status load(kvr_saver *saver, kvr_error *error) {
     return KVR_OK;
 }
 
-kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval_s,
+kvr_saver *kvr_saver_new(const kvr_snapshot_context *host, const char *path, double interval_s,
                          kvr_error *error) {
     kvr_saver *saver = malloc(sizeof *saver);
     struct event *timer = saver ? evtimer_new(host->base, on_timer, saver) : NULL;
@@ -141,7 +141,7 @@ kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval
 }
 
 void kvr_saver_start(kvr_saver *saver) {
-    const kvr_host *host = saver->host;
+    const kvr_snapshot_context *host = saver->host;
     kvr_registrations_restore(host->fleet, &saver->snapshot, false);
     kvr_waiting_adopt(host->waiting, &saver->snapshot, &saver->bytes, -INFINITY);
     saver->registrations = kvr_registrations_digest(host->fleet);

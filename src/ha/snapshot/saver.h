@@ -1,13 +1,13 @@
 /* saver.h: loads the state file, and keeps it fresh. */
-#ifndef KVR_REPLICA_SAVER_H
-#define KVR_REPLICA_SAVER_H
+#ifndef KVR_HA_SNAPSHOT_SAVER_H
+#define KVR_HA_SNAPSHOT_SAVER_H
 
 #include "ha/snapshot/host.h"
 
 typedef struct kvr_saver kvr_saver;
 
 /* Locks and reads the file. One that is no valid snapshot is set aside. NULL on failure. */
-kvr_saver *kvr_saver_new(const kvr_host *host, const char *path, double interval_s,
+kvr_saver *kvr_saver_new(const kvr_snapshot_context *host, const char *path, double interval_s,
                          kvr_error *error);
 void kvr_saver_free(kvr_saver *saver);
 

@@ -12,12 +12,14 @@ enum { MAGIC_BYTES = sizeof MAGIC - 1, HEADER_BYTES = MAGIC_BYTES + 4, CHECKSUM_
 enum { RECORD_REGISTRATION = 1, RECORD_RANK = 2 };
 enum { COPIES_AS_SET = 1, CLEAR_GPU_ONLY = 2, LOOKAHEAD = 4, FOLLOWED = 8 };
 
+static const kvr_rank_fingerprint LEARNED = {.instance_id = UINT64_MAX, .dp_rank = UINT32_MAX};
+
 static uint32_t option_bits(const kvr_rank_options *options) {
     return (options->copies_as_set ? COPIES_AS_SET : 0U) |
            (options->clear_gpu_only ? CLEAR_GPU_ONLY : 0U) | (options->lookahead ? LOOKAHEAD : 0U);
 }
 
-bool kvr_subject_equal(const kvr_subject *a, const kvr_subject *b) {
+bool kvr_rank_fingerprint_equal(const kvr_rank_fingerprint *a, const kvr_rank_fingerprint *b) {
     return a->instance_id == b->instance_id && a->dp_rank == b->dp_rank &&
            kvr_text_equal(a->model, b->model) && kvr_text_equal(a->endpoint, b->endpoint) &&
            kvr_text_equal(a->topic, b->topic) &&
@@ -48,17 +50,21 @@ static void put_position(kvr_buf *out, const kvr_position *position) {
 }
 
 void kvr_snapshot_put_rank(kvr_buf *out, const kvr_saved_rank *saved) {
-    const kvr_subject *subject = &saved->subject;
+    const kvr_rank_fingerprint *fingerprint = &saved->fingerprint;
     kvr_put_uint(out, RECORD_RANK, 1);
-    kvr_put_uint(out, subject->instance_id, 8);
-    kvr_put_uint(out, subject->dp_rank, 4);
-    kvr_put_text(out, subject->model);
-    kvr_put_text(out, subject->endpoint);
-    kvr_put_text(out, subject->topic);
-    kvr_put_uint(out, option_bits(&subject->options) | (saved->followed ? FOLLOWED : 0U), 1);
-    kvr_put_uint(out, subject->options.offload_chunk_tokens, 4);
+    kvr_put_uint(out, fingerprint->instance_id, 8);
+    kvr_put_uint(out, fingerprint->dp_rank, 4);
+    kvr_put_text(out, fingerprint->model);
+    kvr_put_text(out, fingerprint->endpoint);
+    kvr_put_text(out, fingerprint->topic);
+    kvr_put_uint(out, option_bits(&fingerprint->options) | (saved->followed ? FOLLOWED : 0U), 1);
+    kvr_put_uint(out, fingerprint->options.offload_chunk_tokens, 4);
     kvr_put_uint(out, saved->saved_unix_ms, 8);
     put_position(out, &saved->position);
+}
+
+void kvr_snapshot_put_learned(kvr_buf *out) {
+    kvr_snapshot_put_rank(out, &(kvr_saved_rank){.fingerprint = LEARNED});
 }
 
 void kvr_snapshot_put_cache_size(kvr_buf *out, size_t size) {
@@ -88,18 +94,18 @@ static void take_position(kvr_reader *in, kvr_position *position) {
 }
 
 static void take_rank(kvr_reader *in, kvr_saved_rank *saved) {
-    kvr_subject *subject = &saved->subject;
-    subject->instance_id = kvr_read_uint(in, 8);
-    subject->dp_rank = take_u32(in);
-    subject->model = kvr_read_text(in);
-    subject->endpoint = kvr_read_text(in);
-    subject->topic = kvr_read_text(in);
+    kvr_rank_fingerprint *fingerprint = &saved->fingerprint;
+    fingerprint->instance_id = kvr_read_uint(in, 8);
+    fingerprint->dp_rank = take_u32(in);
+    fingerprint->model = kvr_read_text(in);
+    fingerprint->endpoint = kvr_read_text(in);
+    fingerprint->topic = kvr_read_text(in);
     uint64_t bits = kvr_read_uint(in, 1);
-    subject->options.copies_as_set = bits & COPIES_AS_SET;
-    subject->options.clear_gpu_only = bits & CLEAR_GPU_ONLY;
-    subject->options.lookahead = bits & LOOKAHEAD;
+    fingerprint->options.copies_as_set = bits & COPIES_AS_SET;
+    fingerprint->options.clear_gpu_only = bits & CLEAR_GPU_ONLY;
+    fingerprint->options.lookahead = bits & LOOKAHEAD;
     saved->followed = bits & FOLLOWED;
-    subject->options.offload_chunk_tokens = take_u32(in);
+    fingerprint->options.offload_chunk_tokens = take_u32(in);
     saved->saved_unix_ms = kvr_read_uint(in, 8);
     take_position(in, &saved->position);
     saved->cache = kvr_read_bytes(in, kvr_read_uint(in, 8));
@@ -116,6 +122,10 @@ static bool take_record(kvr_reader *in, kvr_snapshot *snapshot) {
     if (type == RECORD_RANK) {
         kvr_saved_rank saved = {0};
         take_rank(in, &saved);
+        if (kvr_rank_fingerprint_equal(&saved.fingerprint, &LEARNED)) {
+            snapshot->learned = saved.cache;
+            return true;
+        }
         return KVR_PUSH(snapshot->ranks, saved);
     }
     in->failed = true;

@@ -1,7 +1,7 @@
 /* snapshot.h: the container that a state file and GET /snapshot hold. docs/replicas.md has its
  * layout. */
-#ifndef KVR_REPLICA_SNAPSHOT_H
-#define KVR_REPLICA_SNAPSHOT_H
+#ifndef KVR_HA_SNAPSHOT_SNAPSHOT_H
+#define KVR_HA_SNAPSHOT_SNAPSHOT_H
 
 #include "core/base/array.h"
 #include "core/base/buf.h"
@@ -18,7 +18,7 @@ typedef struct {
     kvr_text json; /* a body for /register */
 } kvr_saved_registration;
 
-/* Which stream was followed, and how it was read. A saved cache fits only an equal subject. */
+/* Which stream was followed, and how it was read. A saved cache fits only an equal fingerprint. */
 typedef struct {
     uint64_t instance_id;
     uint32_t dp_rank;
@@ -26,10 +26,10 @@ typedef struct {
     kvr_text endpoint;
     kvr_text topic;
     kvr_rank_options options; /* without the expiries */
-} kvr_subject;
+} kvr_rank_fingerprint;
 
 typedef struct {
-    kvr_subject subject;
+    kvr_rank_fingerprint fingerprint;
     bool followed; /* its source was connected, trusted and caught up */
     uint64_t saved_unix_ms;
     kvr_position position;
@@ -40,9 +40,10 @@ typedef struct {
 typedef struct {
     KVR_ARRAY(kvr_saved_registration) registrations;
     KVR_ARRAY(kvr_saved_rank) ranks;
+    kvr_text learned; /* from kvr_saving_new_learned, or empty */
 } kvr_snapshot;
 
-bool kvr_subject_equal(const kvr_subject *a, const kvr_subject *b);
+bool kvr_rank_fingerprint_equal(const kvr_rank_fingerprint *a, const kvr_rank_fingerprint *b);
 
 /* Fails with KVR_EINVAL if `bytes` is damaged or of a later version, and leaves `snapshot` empty.
  * The error is a predicate, such as "is cut short". */
@@ -59,5 +60,9 @@ void kvr_snapshot_put_checksum(kvr_buf *out, uint64_t checksum);
 /* A rank's record is these two, and then its cache, which the first leaves out. */
 void kvr_snapshot_put_rank(kvr_buf *out, const kvr_saved_rank *saved);
 void kvr_snapshot_put_cache_size(kvr_buf *out, size_t size);
+
+/* In place of kvr_snapshot_put_rank, for what was learned. The record has the form of a rank that
+ * cannot exist, so release 0.1.0 opens the snapshot too. */
+void kvr_snapshot_put_learned(kvr_buf *out);
 
 #endif

@@ -1,6 +1,6 @@
 /* state_file.h: a file that one process at a time replaces, whole or not at all. */
-#ifndef KVR_REPLICA_STATE_FILE_H
-#define KVR_REPLICA_STATE_FILE_H
+#ifndef KVR_HA_SNAPSHOT_STATE_FILE_H
+#define KVR_HA_SNAPSHOT_STATE_FILE_H
 
 #include <limits.h>
 

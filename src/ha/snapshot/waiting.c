@@ -4,7 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/base/table.h"
-#include "core/base/timer.h"
+#include "io/loop/task.h"
 
 static const double CLAIM_WAIT_S = 120;
 static const double PINNED_POLL_S = 0.1;
@@ -15,11 +15,15 @@ enum { FREE_STEP_BYTES = 4 << 20 };
 typedef struct {
     kvr_snapshot snapshot;
     kvr_buf bytes;
-} stock;
+} adopted_snapshot;
 
 struct kvr_waiting {
-    struct event *expiry;
-    KVR_ARRAY(stock) stocks;
+    kvr_task expiry;
+    kvr_task learning;
+    kvr_router *router;
+    kvr_restoring *restoring; /* of the learned prompts of `adopted[restored]` */
+    size_t restored;
+    KVR_ARRAY(adopted_snapshot) adopted;
     KVR_ARRAY(kvr_waiting_rank) ranks; /* zeroed once claimed */
     kvr_table places;                  /* from a rank's key to its place there, plus 1 */
     size_t pins;
@@ -27,11 +31,12 @@ struct kvr_waiting {
 };
 
 static uint64_t key_of(const kvr_saved_rank *saved) {
-    return kvr_hash_pair(saved->subject.instance_id, saved->subject.dp_rank);
+    return kvr_hash_pair(saved->fingerprint.instance_id, saved->fingerprint.dp_rank);
 }
 
-static void free_last_stock(kvr_waiting *waiting) {
-    stock *last = &waiting->stocks.items[--waiting->stocks.count];
+static void free_last_adopted(kvr_waiting *waiting) {
+    adopted_snapshot *last = &waiting->adopted.items[--waiting->adopted.count];
+    waiting->restored = KVR_MIN(waiting->restored, waiting->adopted.count);
     kvr_snapshot_free(&last->snapshot);
     kvr_buf_free(&last->bytes);
 }
@@ -46,12 +51,36 @@ static bool shrink(kvr_buf *bytes) {
     return rest != NULL;
 }
 
-static void on_expiry(evutil_socket_t fd, short what, void *context) {
-    (void)fd, (void)what;
+bool kvr_waiting_is_restoring(const kvr_waiting *waiting) {
+    return waiting->restored < waiting->adopted.count;
+}
+
+static bool restore_learned(void *context, double now_s) {
+    (void)now_s;
     kvr_waiting *waiting = context;
-    if (waiting->pins > 0) {
-        kvr_timer_set(waiting->expiry, PINNED_POLL_S);
-        return;
+    kvr_text saved = waiting->adopted.items[waiting->restored].snapshot.learned;
+    if (saved.size > 0 && !waiting->restoring) {
+        waiting->restoring = kvr_restoring_new_learned(waiting->router, saved);
+    }
+    if (waiting->restoring && kvr_restoring_step(waiting->restoring)) {
+        return true;
+    }
+    kvr_error error;
+    if (saved.size > 0 && kvr_restoring_finish(waiting->restoring, NULL, &error) != KVR_OK) {
+        kvr_log(KVR_LOG_WARN, "some saved prompts must be learned again: %s", error.message);
+    }
+    kvr_restoring_free(waiting->restoring);
+    waiting->restoring = NULL;
+    waiting->restored++;
+    return kvr_waiting_is_restoring(waiting);
+}
+
+static bool expire(void *context, double now_s) {
+    (void)now_s;
+    kvr_waiting *waiting = context;
+    if (waiting->pins > 0 || kvr_waiting_is_restoring(waiting)) {
+        kvr_task_wake_in(&waiting->expiry, PINNED_POLL_S);
+        return false;
     }
     if (waiting->places.count > 0) {
         kvr_log(KVR_LOG_INFO, "dropped %zu saved ranks that no worker has claimed",
@@ -60,12 +89,12 @@ static void on_expiry(evutil_socket_t fd, short what, void *context) {
     }
     waiting->ranks.count = 0;
     kvr_table_free(&waiting->places);
-    if (waiting->stocks.count > 0) {
-        if (!shrink(&waiting->stocks.items[waiting->stocks.count - 1].bytes)) {
-            free_last_stock(waiting);
+    if (waiting->adopted.count > 0) {
+        if (!shrink(&waiting->adopted.items[waiting->adopted.count - 1].bytes)) {
+            free_last_adopted(waiting);
         }
-        kvr_timer_set(waiting->expiry, 0);
     }
+    return waiting->adopted.count > 0;
 }
 
 static bool add(kvr_waiting *waiting, kvr_waiting_rank rank) {
@@ -82,20 +111,22 @@ static bool add(kvr_waiting *waiting, kvr_waiting_rank rank) {
 
 void kvr_waiting_adopt(kvr_waiting *waiting, kvr_snapshot *snapshot, kvr_buf *bytes,
                        double overlap_s) {
-    bool ok = KVR_PUSH(waiting->stocks, (stock){*snapshot, *bytes});
+    bool ok = KVR_PUSH(waiting->adopted, (adopted_snapshot){*snapshot, *bytes});
     if (ok) {
         for (size_t i = 0; ok && i < snapshot->ranks.count; i++) {
             ok = add(waiting, (kvr_waiting_rank){&snapshot->ranks.items[i], overlap_s});
         }
         *snapshot = (kvr_snapshot){0};
         *bytes = (kvr_buf){0};
+        kvr_task_wake(&waiting->learning);
     }
     if (!ok) {
         kvr_log(KVR_LOG_WARN, "out of memory: some saved ranks start empty");
     }
     kvr_snapshot_free(snapshot);
     kvr_buf_free(bytes);
-    kvr_timer_set(waiting->expiry, waiting->places.count > 0 ? CLAIM_WAIT_S : 0);
+    kvr_task_cancel(&waiting->expiry);
+    kvr_task_wake_in(&waiting->expiry, waiting->places.count > 0 ? CLAIM_WAIT_S : 0);
 }
 
 kvr_waiting_rank kvr_waiting_find(const kvr_waiting *waiting, uint64_t instance_id,
@@ -123,7 +154,7 @@ void kvr_waiting_remove(kvr_waiting *waiting, const kvr_saved_rank *saved) {
         kvr_table_remove(&waiting->places, place);
     }
     if (waiting->places.count == 0) {
-        kvr_timer_set(waiting->expiry, 0);
+        kvr_task_wake(&waiting->expiry);
     }
 }
 
@@ -131,14 +162,13 @@ uint64_t kvr_waiting_unclaimed(const kvr_waiting *waiting) {
     return waiting->unclaimed;
 }
 
-kvr_waiting *kvr_waiting_new(struct event_base *base) {
+kvr_waiting *kvr_waiting_new(struct event_base *base, kvr_router *router) {
     kvr_waiting *waiting = malloc(sizeof *waiting);
-    struct event *expiry = waiting ? evtimer_new(base, on_expiry, waiting) : NULL;
-    if (!expiry) {
-        free(waiting);
-        return NULL;
+    if (waiting) {
+        *waiting = (kvr_waiting){.expiry = {base, expire, .context = waiting},
+                                 .learning = {base, restore_learned, .context = waiting},
+                                 .router = router};
     }
-    *waiting = (kvr_waiting){.expiry = expiry};
     return waiting;
 }
 
@@ -146,12 +176,14 @@ void kvr_waiting_free(kvr_waiting *waiting) {
     if (!waiting) {
         return;
     }
-    while (waiting->stocks.count > 0) {
-        free_last_stock(waiting);
+    kvr_task_cancel(&waiting->expiry);
+    kvr_task_cancel(&waiting->learning);
+    kvr_restoring_free(waiting->restoring);
+    while (waiting->adopted.count > 0) {
+        free_last_adopted(waiting);
     }
-    free(waiting->stocks.items);
+    free(waiting->adopted.items);
     free(waiting->ranks.items);
     kvr_table_free(&waiting->places);
-    event_free(waiting->expiry);
     free(waiting);
 }

@@ -1,7 +1,7 @@
 /* waiting.h: saved ranks that no worker has claimed yet, and the snapshots that hold their bytes.
  */
-#ifndef KVR_REPLICA_WAITING_H
-#define KVR_REPLICA_WAITING_H
+#ifndef KVR_HA_SNAPSHOT_WAITING_H
+#define KVR_HA_SNAPSHOT_WAITING_H
 
 #include "ha/snapshot/snapshot.h"
 
@@ -14,13 +14,16 @@ typedef struct {
 } kvr_waiting_rank;
 
 /* NULL if memory ran out. */
-kvr_waiting *kvr_waiting_new(struct event_base *base);
+kvr_waiting *kvr_waiting_new(struct event_base *base, kvr_router *router);
 void kvr_waiting_free(kvr_waiting *waiting);
 
 /* Takes over a snapshot and the bytes that it was read from, and leaves both empty. Its ranks
- * replace any that wait for the same workers. `overlap_s` is -INFINITY for a file. */
+ * replace any that wait for the same workers. `overlap_s` is -INFINITY for a file. Its learned
+ * prompts go to the router, a slice at a time. */
 void kvr_waiting_adopt(kvr_waiting *waiting, kvr_snapshot *snapshot, kvr_buf *bytes,
                        double overlap_s);
+
+bool kvr_waiting_is_restoring(const kvr_waiting *waiting);
 
 /* In each result, `saved` is NULL if there is none. It lasts until the loop's next turn, or while
  * there have been more calls that pin than that unpin. Start `cursor` at 0. */

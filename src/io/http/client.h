@@ -1,10 +1,11 @@
 /* client.h: HTTP/1.1 requests to one server, over pooled connections, on a libevent loop.
  *
- * Nothing blocks, name resolution included. A pooled connection that proves stale is replaced, and
- * the request sent again. Callbacks run only from the loop, and may start or cancel any fetch, or
- * free the client. */
-#ifndef KVR_HTTP_CLIENT_H
-#define KVR_HTTP_CLIENT_H
+ * Nothing blocks, name resolution included. If a pooled connection closes before its reply, the
+ * request goes once more on a new one, but only if it is idempotent or the server provably never
+ * got it. Callbacks run only from the loop, and may start or cancel any fetch, or free the client.
+ */
+#ifndef KVR_IO_HTTP_CLIENT_H
+#define KVR_IO_HTTP_CLIENT_H
 
 #include "io/http/headers.h"
 #include "io/net/address.h"
@@ -15,11 +16,11 @@ typedef struct kvr_http_fetch kvr_http_fetch;
 
 typedef enum {
     KVR_FETCH_OK,          /* whatever the status */
-    KVR_FETCH_UNREACHABLE, /* no connection was made */
+    KVR_FETCH_UNREACHABLE, /* no connection was made, or its TLS handshake failed */
     KVR_FETCH_TIMED_OUT,
     KVR_FETCH_BROKEN, /* the reply was missing, cut short or not HTTP */
     KVR_FETCH_TOO_LARGE,
-    KVR_FETCH_EXHAUSTED /* this process is out of memory or descriptors */
+    KVR_FETCH_EXHAUSTED /* this process is out of memory, descriptors or local ports */
 } kvr_fetch_result;
 
 /* It lasts until the callback returns. */
@@ -32,6 +33,8 @@ typedef struct {
     kvr_http_headers headers;
     uint64_t length; /* of the whole body, or 0 if the head does not say */
     kvr_text body;   /* all of it, or for a streamed fetch the next piece, which may be empty */
+    bool delivered;  /* after a failure: the server may have received the request */
+    bool stale;      /* and a pooled connection closed without a byte: by idleness, or by a crash */
 } kvr_http_response;
 
 typedef void (*kvr_http_callback)(void *context, const kvr_http_response *response);
@@ -47,6 +50,7 @@ typedef struct {
     bool streamed;         /* call back for each read, not once at the end */
     kvr_http_callback callback;
     void *context;
+    bool idempotent; /* it does no harm if it is sent twice, as GET and HEAD never do */
 } kvr_http_fetch_options;
 
 /* NULL if memory ran out. */

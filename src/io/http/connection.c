@@ -1,5 +1,6 @@
 #include "io/http/connection.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -9,116 +10,184 @@
 enum {
     MAX_SPARE_BYTES = 16 << 20,
     MAX_AHEAD_BYTES = 64 << 10,
+    MAX_READ_BYTES = 256 << 10,
     SLOWEST_BYTES_PER_S = 16 << 10,
-    LINGER_S = 2
+    LINGER_S = 2,
+    HANDSHAKE_S = 10
 };
 
 static bool is_unfinished(const kvr_http_call *call) {
     return call->state == KVR_CALL_OPEN || call->state == KVR_CALL_STREAMING;
 }
 
-static bool borrow_inbox(kvr_http_call *call) {
-    kvr_http_server *server = call->server;
-    call->inbox = server->spare_count > 0 ? server->spares[--server->spare_count]
-                                          : calloc(1, sizeof *call->inbox);
-    if (call->inbox) {
-        server->spare_bytes -= call->inbox->bytes.capacity;
-        server->buffered_bytes += call->inbox->bytes.capacity;
+static bool borrow_parser(kvr_http_call *call) {
+    kvr_http_shard *shard = call->shard;
+    call->parser = shard->spare_count > 0 ? shard->spares[--shard->spare_count]
+                                          : calloc(1, sizeof *call->parser);
+    if (!call->parser) {
+        return false;
     }
-    return call->inbox;
+    call->parser->lender = shard;
+    size_t bytes = call->parser->bytes.capacity;
+    shard->spare_bytes -= bytes;
+    /* A request may never need all of a spare buffer, so one that does not fit just goes. */
+    if (!kvr_http_server_charge(shard->server, (ptrdiff_t)bytes)) {
+        shard->server->request_bytes -= bytes;
+        kvr_buf_free(&call->parser->bytes);
+    }
+    return true;
 }
 
-static void return_inbox(kvr_http_call *call) {
-    kvr_http_server *server = call->server;
-    kvr_inbox *inbox = call->inbox;
-    if (!inbox) {
+static void recycle(kvr_request_parser *parser) {
+    kvr_http_shard *shard = parser->lender;
+    shard->server->request_bytes -= parser->bytes.capacity;
+    if (shard->spare_count == KVR_SPARE_PARSERS ||
+        shard->spare_bytes + parser->bytes.capacity >
+            MAX_SPARE_BYTES / shard->server->shard_count) {
+        kvr_request_parser_free(parser);
+        free(parser);
         return;
     }
-    call->inbox = NULL;
-    server->buffered_bytes -= inbox->bytes.capacity;
-    if (server->spare_count == KVR_SPARE_INBOXES ||
-        server->spare_bytes + inbox->bytes.capacity > MAX_SPARE_BYTES) {
-        kvr_buf_free(&inbox->bytes);
-        free(inbox);
+    kvr_request_parser_clear(parser);
+    shard->spare_bytes += parser->bytes.capacity;
+    shard->spares[shard->spare_count++] = parser;
+}
+
+static void return_parser(kvr_http_call *call) {
+    if (call->parser) {
+        recycle(call->parser);
+        call->parser = NULL;
+    }
+}
+
+static void pause_reading(kvr_http_call *call) {
+    call->read_paused = true;
+    kvr_conn_pause(&call->conn, true);
+}
+
+/* The parser leaves with the request, so any pipelined bytes in it go back to `ahead`. */
+void kvr_http_retain_request(kvr_http_call *call) {
+    const kvr_request_parser *parser = call->parser;
+    call->parser = NULL;
+    if (kvr_request_parser_is_empty(parser)) {
         return;
     }
-    kvr_inbox_clear(inbox);
-    server->spare_bytes += inbox->bytes.capacity;
-    server->spares[server->spare_count++] = inbox;
+    kvr_buf ahead = {0};
+    kvr_buf_add(&ahead, parser->bytes.data + parser->start, parser->bytes.size - parser->start);
+    kvr_buf_add(&ahead, call->ahead.data, call->ahead.size);
+    kvr_buf_free(&call->ahead);
+    call->ahead = ahead;
+    call->conn.broken |= ahead.failed;
+    if (ahead.size >= MAX_AHEAD_BYTES) {
+        pause_reading(call);
+    }
+}
+
+void kvr_http_release_request(const kvr_http_request *request) {
+    recycle(KVR_OWNER(request, kvr_request_parser, request));
 }
 
 /* Grows by what has come, so a small request that waits for its reply holds little. NULL if memory
  * ran out, or the server's requests together would pass their limit. */
-static char *inbox_room(kvr_http_call *call, size_t least, size_t *size) {
-    kvr_http_server *server = call->server;
-    if (!call->inbox && !borrow_inbox(call)) {
+static char *parser_room(kvr_http_call *call, size_t least, size_t *size) {
+    kvr_http_server *server = call->shard->server;
+    if (!call->parser && !borrow_parser(call)) {
         return NULL;
     }
-    size_t before = call->inbox->bytes.capacity;
-    bool is_full = before - call->inbox->bytes.size <= least;
-    least = is_full ? KVR_MAX(least, kvr_channel_unread(&call->channel) + 1) : least;
-    char *room = kvr_inbox_room(call->inbox, least, size);
-    size_t growth = call->inbox->bytes.capacity - before;
-    server->buffered_bytes += growth;
-    return growth > 0 && server->buffered_bytes > server->options.max_buffered_bytes ? NULL : room;
+    size_t before = call->parser->bytes.capacity;
+    bool is_full = before - call->parser->bytes.size <= least;
+    size_t unread = is_full ? kvr_conn_unread(&call->conn) : 0;
+    char *room = kvr_request_parser_room(call->parser, KVR_MAX(least, unread + 1), size);
+    size_t growth = call->parser->bytes.capacity - before;
+    bool fits = growth > 0 ? kvr_http_server_charge(server, (ptrdiff_t)growth)
+                           : server->unsent_bytes <= server->options.max_buffered_bytes;
+    return fits ? room : NULL;
+}
+
+static void count_unsent(kvr_http_call *call) {
+    size_t bytes = call->conn.backlog.capacity;
+    if (bytes != call->unsent_bytes) {
+        call->shard->server->unsent_bytes += bytes - call->unsent_bytes;
+        call->unsent_bytes = bytes;
+    }
 }
 
 static void listen_again(kvr_http_call *call) {
-    if (call->deaf && call->ahead.size < MAX_AHEAD_BYTES) {
-        call->deaf = false;
-        event_add(call->channel.readable, NULL);
+    if (call->read_paused && call->ahead.size < MAX_AHEAD_BYTES) {
+        call->read_paused = false;
+        kvr_conn_pause(&call->conn, false);
     }
 }
 
 void kvr_connection_settle(kvr_http_call *call) {
+    count_unsent(call);
     if (call->in_handler) {
         return;
     }
-    if (call->state >= KVR_CALL_CLOSING ||
-        (call->state != KVR_CALL_OPEN && call->inbox && kvr_inbox_is_empty(call->inbox))) {
-        return_inbox(call);
+    if (call->state >= KVR_CALL_CLOSING || (call->state != KVR_CALL_OPEN && call->parser &&
+                                            kvr_request_parser_is_empty(call->parser))) {
+        return_parser(call);
     }
-    call->pipelined = call->state == KVR_CALL_READING && (call->inbox || call->ahead.size > 0);
+    call->pipelined = call->state == KVR_CALL_READING && (call->parser || call->ahead.size > 0);
     bool is_due = call->pipelined || call->state == KVR_CALL_CLOSING;
-    if (call->channel.broken || (is_due && !kvr_channel_is_behind(&call->channel))) {
-        event_active(call->channel.writable, EV_WRITE, 0);
+    if (call->conn.broken || (is_due && !kvr_conn_is_behind(&call->conn))) {
+        event_active(call->conn.writable, EV_WRITE, 0);
     }
 }
 
-static void dispatch(kvr_http_call *call) {
-    kvr_http_server *server = call->server;
-    const kvr_inbox *inbox = call->inbox;
-    server->stats.requests++;
+static void dispatch(kvr_http_call *call, kvr_http_handler handler, bool is_whole) {
+    const kvr_request_parser *parser = call->parser;
     call->state = KVR_CALL_OPEN;
     call->watcher = (kvr_http_watcher){0};
-    call->old = inbox->head.old;
-    call->keep_alive = inbox->head.keep_alive;
-    call->head_only = strcmp(inbox->request.method, "HEAD") == 0;
+    call->is_http10 = parser->is_http10;
+    call->keep_alive = parser->keep_alive && is_whole;
+    call->head_only = strcmp(parser->request.method, "HEAD") == 0;
     call->in_handler = true;
-    server->options.handler(server->options.context, call, &inbox->request);
+    handler(call->shard->context, call, &parser->request);
     call->in_handler = false;
+}
+
+void kvr_http_accept_body(kvr_http_call *call) {
+    call->state = KVR_CALL_READING;
+    call->since_s = kvr_now_s();
+    kvr_connection_settle(call);
 }
 
 static void read_request(kvr_http_call *call) {
     static const char proceed[] = "HTTP/1.1 100 Continue\r\n\r\n";
-    switch (kvr_inbox_next(call->inbox, call->server->options.max_body_bytes)) {
-    case KVR_INBOX_REQUEST:
-        dispatch(call);
+    kvr_http_server *server = call->shard->server;
+    switch (kvr_request_parser_next(call->parser, server->options.max_body_bytes)) {
+    case KVR_PARSED_HEAD:
+        if (server->options.on_head) {
+            dispatch(call, server->options.on_head, false);
+        }
+        if (call->state == KVR_CALL_READING) {
+            read_request(call);
+        } else {
+            kvr_connection_settle(call);
+        }
+        break;
+    case KVR_PARSED_REQUEST:
+        server->stats.requests++;
+        dispatch(call, server->options.handler, true);
         kvr_connection_settle(call); /* a pipelined request waits for its turn on the loop */
         break;
-    case KVR_INBOX_CONTINUE:
-        kvr_channel_write(&call->channel, &(kvr_text){proceed, strlen(proceed)}, 1);
+    case KVR_PARSED_CONTINUE:
+        kvr_conn_write(&call->conn, &(kvr_text){proceed, strlen(proceed)}, 1);
         break;
-    case KVR_INBOX_MORE:
+    case KVR_PARSED_MORE:
         listen_again(call);
         break;
-    case KVR_INBOX_MALFORMED:
-        kvr_server_refuse(call, KVR_HTTP_MALFORMED, call->inbox->head.mistake);
+    case KVR_PARSED_MALFORMED:
+        kvr_server_refuse(call, KVR_HTTP_MALFORMED, call->parser->error);
         break;
-    case KVR_INBOX_HEAD_TOO_LARGE:
+    case KVR_PARSED_OUT_OF_MEMORY:
+        kvr_server_refuse(call, KVR_HTTP_OUT_OF_MEMORY, NULL);
+        break;
+    case KVR_PARSED_HEAD_TOO_LARGE:
         kvr_server_refuse(call, KVR_HTTP_HEAD_TOO_LARGE, NULL);
         break;
-    case KVR_INBOX_BODY_TOO_LARGE:
+    case KVR_PARSED_BODY_TOO_LARGE:
         kvr_server_refuse(call, KVR_HTTP_BODY_TOO_LARGE, NULL);
         break;
     }
@@ -127,7 +196,7 @@ static void read_request(kvr_http_call *call) {
 /* Reading on is the only way to see a client leave. */
 static void read_ahead(kvr_http_call *call) {
     char bytes[16 << 10];
-    ssize_t count = kvr_channel_read(&call->channel, bytes, sizeof bytes);
+    ssize_t count = kvr_conn_read(&call->conn, bytes, sizeof bytes);
     if (count > 0 && call->state < KVR_CALL_CLOSING) {
         kvr_buf_add(&call->ahead, bytes, (size_t)count);
     }
@@ -136,54 +205,80 @@ static void read_ahead(kvr_http_call *call) {
     if ((count < 0 && !is_owed) || call->ahead.failed) {
         kvr_connection_close(call);
     } else if (count < 0 || call->ahead.size >= MAX_AHEAD_BYTES) {
-        call->deaf = true;
-        event_del(call->channel.readable);
+        pause_reading(call);
+    }
+}
+
+/* A client that closes without a word is a port scan or a TCP health check, and no failure. */
+static void fail_handshake(kvr_http_call *call) {
+    if (call->conn.wire_bytes == 0 && (errno == 0 || errno == ECONNRESET)) {
+        kvr_connection_close(call);
+        return;
+    }
+    const char *cause = kvr_conn_failure(&call->conn);
+    if (kvr_conn_fall_back_to_plain(&call->conn)) {
+        kvr_server_refuse(call, KVR_HTTP_TLS_HANDSHAKE, cause);
+    } else {
+        kvr_server_note(call->shard, KVR_HTTP_TLS_HANDSHAKE, cause);
+        kvr_connection_close(call);
+    }
+}
+
+static void shake_hands(kvr_http_call *call) {
+    if (kvr_conn_shake_hands(&call->conn) < 0) {
+        fail_handshake(call);
+    } else if (!call->conn.handshaking && call->is_excess) {
+        kvr_server_refuse(call, KVR_HTTP_TOO_MANY_CONNECTIONS, NULL);
     }
 }
 
 static void on_readable(int fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_http_call *call = context;
+    if (call->conn.handshaking) {
+        shake_hands(call);
+        return;
+    }
     if (call->state != KVR_CALL_READING || call->pipelined || call->ahead.size > 0 ||
-        kvr_channel_is_behind(&call->channel)) {
+        kvr_conn_is_behind(&call->conn)) {
         read_ahead(call);
         return;
     }
-    bool was_idle = !call->inbox;
+    bool was_idle = !call->parser;
     size_t size;
-    char *room = inbox_room(call, 1, &size);
+    char *room = parser_room(call, 1, &size);
     if (!room) {
         kvr_server_refuse(call, KVR_HTTP_OUT_OF_MEMORY, NULL);
         return;
     }
-    ssize_t count = kvr_channel_read(&call->channel, room, size);
+    ssize_t count = kvr_conn_read(&call->conn, room, KVR_MIN(size, (size_t)MAX_READ_BYTES));
     if (count < 0) {
         kvr_connection_close(call);
     } else if (count > 0) {
         call->since_s = was_idle ? kvr_now_s() : call->since_s;
-        call->inbox->bytes.size += (size_t)count;
+        call->parser->bytes.size += (size_t)count;
         read_request(call);
     } else if (was_idle) {
-        return_inbox(call);
+        return_parser(call);
     }
 }
 
 /* Takes up what the client sent before its last reply was out. */
 static void catch_up(kvr_http_call *call) {
     call->pipelined = false;
-    if (call->inbox) {
+    if (call->parser) {
         read_request(call);
     }
     if (call->state != KVR_CALL_READING || call->pipelined || call->ahead.size == 0 ||
-        kvr_channel_is_behind(&call->channel)) {
+        kvr_conn_is_behind(&call->conn)) {
         return;
     }
     size_t size;
-    if (!inbox_room(call, call->ahead.size, &size)) {
+    if (!parser_room(call, call->ahead.size, &size)) {
         kvr_server_refuse(call, KVR_HTTP_OUT_OF_MEMORY, NULL);
         return;
     }
-    kvr_buf_add(&call->inbox->bytes, call->ahead.data, call->ahead.size);
+    kvr_buf_add(&call->parser->bytes, call->ahead.data, call->ahead.size);
     kvr_buf_free(&call->ahead);
     listen_again(call);
     read_request(call);
@@ -196,7 +291,7 @@ static void linger(kvr_http_call *call) {
         return;
     }
     call->state = KVR_CALL_LINGERING;
-    shutdown(call->channel.fd, SHUT_WR);
+    kvr_conn_shutdown(&call->conn);
     kvr_buf_free(&call->ahead);
     listen_again(call);
 }
@@ -204,12 +299,13 @@ static void linger(kvr_http_call *call) {
 static void on_writable(int fd, short what, void *context) {
     (void)fd, (void)what;
     kvr_http_call *call = context;
-    if (kvr_channel_flush(&call->channel)) {
+    if (kvr_conn_flush(&call->conn)) {
         call->since_s = kvr_now_s();
     }
-    if (call->channel.broken) {
+    count_unsent(call);
+    if (call->conn.broken) {
         kvr_connection_close(call);
-    } else if (kvr_channel_is_behind(&call->channel)) {
+    } else if (kvr_conn_is_behind(&call->conn)) {
         return;
     } else if (call->state == KVR_CALL_CLOSING) {
         linger(call);
@@ -221,53 +317,65 @@ static void on_writable(int fd, short what, void *context) {
     }
 }
 
-kvr_http_call *kvr_connection_open(kvr_http_server *server, int fd) {
+static void uncount(kvr_http_shard *shard) {
+    shard->connection_count--;
+    shard->server->stats.connections--;
+}
+
+void kvr_connection_open(kvr_http_shard *shard, int fd, bool is_excess) {
+    const kvr_http_server_options *options = &shard->server->options;
     kvr_http_call *call = calloc(1, sizeof *call);
     if (!call) {
         evutil_closesocket(fd);
-        return NULL;
+        kvr_server_note(shard, KVR_HTTP_OUT_OF_MEMORY, NULL);
+        uncount(shard);
+        return;
     }
-    if (!kvr_channel_open(&call->channel, server->base, fd, on_readable, on_writable, call)) {
-        free(call);
-        return NULL;
-    }
-    call->server = server;
+    call->shard = shard;
     call->since_s = kvr_now_s();
-    kvr_list_append(&server->connections, &call->link);
-    server->stats.connections++;
-    return call;
+    call->is_excess = is_excess;
+    kvr_list_append(&shard->connections, &call->link);
+    if (!kvr_conn_open(&call->conn, shard->base, fd, on_readable, on_writable, call) ||
+        (options->certificate && !kvr_conn_accept_tls(&call->conn, options->certificate, "http/1.1",
+                                                      KVR_MIN(options->slow_s, HANDSHAKE_S)))) {
+        kvr_server_note(shard, KVR_HTTP_OUT_OF_MEMORY, NULL);
+        kvr_connection_close(call);
+    } else if (is_excess && !options->certificate) {
+        kvr_server_refuse(call, KVR_HTTP_TOO_MANY_CONNECTIONS, NULL);
+    }
 }
 
 void kvr_connection_close(kvr_http_call *call) {
-    kvr_http_server *server = call->server;
+    kvr_http_shard *shard = call->shard;
     if (is_unfinished(call) && call->watcher.on_gone) {
         call->watcher.on_gone(call->watcher.context);
     }
     if (call->reset) {
         struct linger at_once = {.l_onoff = 1};
-        setsockopt(call->channel.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+        setsockopt(call->conn.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
     }
-    kvr_channel_close(&call->channel);
-    return_inbox(call);
+    kvr_conn_close(&call->conn);
+    return_parser(call);
     kvr_buf_free(&call->ahead);
-    kvr_list_remove(&server->connections, &call->link);
+    count_unsent(call);
+    kvr_list_remove(&shard->connections, &call->link);
     free(call);
-    if (--server->stats.connections == 0 && server->on_drained) {
-        event_active(server->sweep, EV_TIMEOUT, 0);
-    }
+    uncount(shard);
 }
 
 static bool has_unread_input(const kvr_http_call *call) {
-    char byte;
-    return call->ahead.size > 0 || recv(call->channel.fd, &byte, 1, MSG_PEEK) > 0;
+    return call->ahead.size > 0 || kvr_conn_unread(&call->conn) > 0;
 }
 
 void kvr_connection_check(kvr_http_call *call, double now_s) {
-    kvr_http_server *server = call->server;
+    kvr_http_server *server = call->shard->server;
     double waited_s = now_s - call->since_s;
-    if (kvr_channel_is_behind(&call->channel)) {
+    if (call->conn.handshaking) {
+        return; /* that has its own deadline */
+    }
+    if (kvr_conn_is_behind(&call->conn)) {
         if (waited_s > server->options.slow_s) {
-            kvr_server_note(server, KVR_HTTP_SLOW_READER);
+            kvr_server_note(call->shard, KVR_HTTP_SLOW_READER, NULL);
             call->reset = true;
             kvr_connection_close(call);
         }
@@ -275,13 +383,14 @@ void kvr_connection_check(kvr_http_call *call, double now_s) {
         if (waited_s > LINGER_S) {
             kvr_connection_close(call);
         }
-    } else if (call->state == KVR_CALL_READING && call->inbox) {
-        double earned_s = (double)call->inbox->body_size / SLOWEST_BYTES_PER_S;
+    } else if (call->state == KVR_CALL_READING && call->parser) {
+        double earned_s = (double)call->parser->body_size / SLOWEST_BYTES_PER_S;
         if (waited_s > server->options.slow_s + earned_s && !call->pipelined) {
             kvr_server_refuse(call, KVR_HTTP_SLOW_REQUEST, NULL);
         }
     } else if (call->state == KVR_CALL_READING) {
-        if ((waited_s > server->options.idle_s || !server->listener) && !has_unread_input(call)) {
+        if (waited_s >= call->shard->idle_s && !has_unread_input(call)) {
+            kvr_conn_shutdown(&call->conn);
             kvr_connection_close(call);
         }
     }

@@ -70,12 +70,25 @@ static bool is_listed(kvr_text name, kvr_text list) {
     return false;
 }
 
+static bool is_connection(kvr_text name) {
+    return name.size == strlen("connection") && kvr_text_is_nocase(name, "connection");
+}
+
+static bool is_named_by_connection(kvr_text name, kvr_http_headers headers) {
+    for (uint32_t i = 0; i < headers.count; i++) {
+        if (is_connection(headers.items[i].name) && is_listed(name, headers.items[i].value)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void kvr_http_forward_headers(kvr_buf *lines, kvr_http_headers headers, const char *const *except) {
-    kvr_text connection = kvr_http_header(headers, "connection");
+    bool has_connection = kvr_http_header(headers, "connection").data;
     for (uint32_t i = 0; i < headers.count; i++) {
         const kvr_pair *header = &headers.items[i];
         if (!is_one_of(header->name, hop_by_hop) && !is_one_of(header->name, except) &&
-            !is_listed(header->name, connection)) {
+            !(has_connection && is_named_by_connection(header->name, headers))) {
             kvr_buf_add(lines, header->name.data, header->name.size);
             kvr_buf_puts(lines, ": ");
             kvr_buf_add(lines, header->value.data, header->value.size);

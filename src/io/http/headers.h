@@ -1,8 +1,9 @@
 /* headers.h: finding and writing HTTP headers. */
-#ifndef KVR_HTTP_HEADERS_H
-#define KVR_HTTP_HEADERS_H
+#ifndef KVR_IO_HTTP_HEADERS_H
+#define KVR_IO_HTTP_HEADERS_H
 
 #include "core/base/buf.h"
+#include "io/http/status.h"
 
 enum { KVR_HTTP_MAX_HEAD_BYTES = 64 << 10, KVR_HTTP_MAX_HEADERS = 128 };
 

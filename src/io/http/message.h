@@ -1,10 +1,10 @@
 /* message.h: reading HTTP/1 messages from bytes.
  *
- * http-parser reads the head. Distributions build it in its lenient mode, which takes any byte for
- * a line's end, so framing is checked here: two readers that disagree on where a message ends can
- * be made to smuggle one request inside another. */
-#ifndef KVR_HTTP_MESSAGE_H
-#define KVR_HTTP_MESSAGE_H
+ * A library splits the head. Some builds of it are lenient and take any byte for a line's end, so
+ * framing is checked here: two readers that disagree on where a message ends can be made to smuggle
+ * one request inside another. */
+#ifndef KVR_IO_HTTP_MESSAGE_H
+#define KVR_IO_HTTP_MESSAGE_H
 
 #include "io/http/headers.h"
 
@@ -23,11 +23,11 @@ typedef struct {
 /* Its texts point into the bytes that it was read from. */
 typedef struct {
     size_t size;
-    const char *mistake; /* static words, after KVR_READ_BAD */
+    const char *error; /* static words, after KVR_READ_BAD */
     const char *method;
     kvr_text target;
     int status;
-    bool old; /* HTTP/1.0 */
+    bool is_http10;
     bool keep_alive;
     kvr_http_body body;
     uint32_t header_count;
@@ -38,6 +38,9 @@ typedef struct {
  * which keeps a head that arrives byte by byte from being parsed as often. */
 kvr_read_result kvr_http_read_head(kvr_http_head *head, bool is_request, kvr_text bytes,
                                    size_t seen);
+
+/* The library's half of that: it sets all but `body`, and checks no framing. */
+kvr_read_result kvr_http_parse_head(kvr_http_head *head, bool is_request, kvr_text bytes);
 
 static inline kvr_http_headers kvr_http_head_headers(const kvr_http_head *head) {
     return (kvr_http_headers){head->headers, head->header_count};

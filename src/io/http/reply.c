@@ -1,5 +1,5 @@
 #include <assert.h>
-#include <http_parser.h>
+#include <strings.h>
 
 #include "core/base/clock.h"
 #include "io/http/connection.h"
@@ -7,21 +7,44 @@
 enum { JOINED_BODY_BYTES = 4096 };
 
 static bool has_body(int status) {
-    return status != HTTP_STATUS_NO_CONTENT && status != HTTP_STATUS_NOT_MODIFIED;
+    return status != KVR_HTTP_NO_CONTENT && status != KVR_HTTP_NOT_MODIFIED;
+}
+
+static bool has_date(kvr_text lines) {
+    for (size_t at = 0; at + strlen("date:") < lines.size;) {
+        if (strncasecmp(lines.data + at, "date:", strlen("date:")) == 0) {
+            return true;
+        }
+        const char *end = memchr(lines.data + at, '\n', lines.size - at);
+        at = end ? (size_t)(end - lines.data) + 1 : lines.size;
+    }
+    return false;
+}
+
+/* The program never leaves the "C" locale, whose names of days and months are HTTP's. */
+static const char *date_line(kvr_http_shard *shard) {
+    time_t now = time(NULL);
+    struct tm fields;
+    if (now != shard->dated && gmtime_r(&now, &fields)) {
+        shard->dated = now;
+        strftime(shard->date_line, sizeof shard->date_line, "Date: %a, %d %b %Y %H:%M:%S GMT\r\n",
+                 &fields);
+    }
+    return shard->date_line;
 }
 
 static void put_head(kvr_http_call *call, const kvr_http_reply *reply, bool is_sized,
                      uint64_t length) {
-    kvr_buf *out = &call->server->head;
-    const char *reason = http_status_str((enum http_status)reply->status);
+    kvr_buf *out = &call->shard->head;
     call->head_only |= !has_body(reply->status);
-    call->chunked = !is_sized && !call->old && has_body(reply->status);
-    call->keep_alive &= call->server->listener && (is_sized || !call->old);
+    call->chunked = !is_sized && !call->is_http10 && has_body(reply->status);
+    call->keep_alive &= !call->shard->draining && (is_sized || !call->is_http10);
     kvr_buf_puts(out, "HTTP/1.1 ");
     kvr_buf_put_u64(out, (uint64_t)reply->status);
     kvr_buf_puts(out, " ");
-    kvr_buf_puts(out, reason[0] == '<' ? "Unknown" : reason);
+    kvr_buf_puts(out, kvr_http_reason(reply->status));
     kvr_buf_puts(out, "\r\n");
+    kvr_buf_puts(out, has_date(reply->headers) ? "" : date_line(call->shard));
     if (reply->content_type) {
         kvr_buf_puts(out, "Content-Type: ");
         kvr_buf_puts(out, reply->content_type);
@@ -33,7 +56,7 @@ static void put_head(kvr_http_call *call, const kvr_http_reply *reply, bool is_s
     } else if (is_sized && has_body(reply->status)) {
         kvr_http_put_number(out, "Content-Length", length);
     }
-    if (!call->keep_alive || call->old) {
+    if (!call->keep_alive || call->is_http10) {
         kvr_buf_puts(out,
                      call->keep_alive ? "Connection: keep-alive\r\n" : "Connection: close\r\n");
     }
@@ -51,7 +74,7 @@ static void put_chunk_size(kvr_buf *out, size_t size) {
 
 /* Sends any head that was put, and `piece`, in one write. */
 static void write_piece(kvr_http_call *call, kvr_text piece, bool is_last) {
-    kvr_buf *head = &call->server->head;
+    kvr_buf *head = &call->shard->head;
     const char *tail = "";
     if (call->head_only) {
         piece.size = 0;
@@ -68,12 +91,11 @@ static void write_piece(kvr_http_call *call, kvr_text piece, bool is_last) {
         piece.size = 0;
         tail = "";
     }
-    bool was_behind = kvr_channel_is_behind(&call->channel);
-    call->channel.broken |= head->failed;
-    kvr_channel_write(&call->channel, (kvr_text[]){kvr_buf_text(head), piece, {tail, strlen(tail)}},
-                      3);
+    bool was_behind = kvr_conn_is_behind(&call->conn);
+    call->conn.broken |= head->failed;
+    kvr_conn_write(&call->conn, (kvr_text[]){kvr_buf_text(head), piece, {tail, strlen(tail)}}, 3);
     kvr_buf_clear(head);
-    if (!was_behind && (is_last || kvr_channel_is_behind(&call->channel))) {
+    if (!was_behind && (is_last || kvr_conn_is_behind(&call->conn))) {
         call->since_s = kvr_now_s();
     }
 }
@@ -92,7 +114,7 @@ bool kvr_http_begin(kvr_http_call *call, const kvr_http_reply *reply) {
     assert(call->state == KVR_CALL_OPEN);
     put_head(call, reply, reply->length > 0, reply->length);
     call->state = KVR_CALL_STREAMING;
-    call->reset = call->old && reply->length == 0;
+    call->reset = call->is_http10 && reply->length == 0;
     return kvr_http_send(call, reply->body);
 }
 
@@ -100,13 +122,13 @@ bool kvr_http_send(kvr_http_call *call, kvr_text piece) {
     assert(call->state == KVR_CALL_STREAMING);
     write_piece(call, piece, false);
     kvr_connection_settle(call);
-    return !kvr_channel_is_behind(&call->channel) && !call->channel.broken;
+    return !kvr_conn_is_behind(&call->conn) && !call->conn.broken;
 }
 
 void kvr_http_end(kvr_http_call *call, kvr_text piece) {
     write_piece(call, piece, true);
     call->reset = false;
-    call->state = call->keep_alive && call->server->listener ? KVR_CALL_READING : KVR_CALL_CLOSING;
+    call->state = call->keep_alive && call->shard->idle_s > 0 ? KVR_CALL_READING : KVR_CALL_CLOSING;
     kvr_connection_settle(call);
 }
 

@@ -1,7 +1,5 @@
 #include "io/http/response.h"
 
-#include <http_parser.h>
-
 static bool fail(kvr_http_response *response, kvr_fetch_result result, const char *failure) {
     *response = (kvr_http_response){.result = result, .failure = failure, .last = true};
     return true;
@@ -81,8 +79,8 @@ static bool hold(kvr_response_reader *reader, const char *bytes, size_t size,
 
 static bool begin_body(kvr_response_reader *reader, char *bytes, size_t size, kvr_http_head *head,
                        kvr_http_response *response) {
-    if (reader->head_only || head->status == HTTP_STATUS_NO_CONTENT ||
-        head->status == HTTP_STATUS_NOT_MODIFIED) {
+    if (reader->head_only || head->status == KVR_HTTP_NO_CONTENT ||
+        head->status == KVR_HTTP_NOT_MODIFIED) {
         head->body = (kvr_http_body){.framing = KVR_FRAMED_BY_LENGTH};
     }
     reader->has_head = true;
@@ -106,11 +104,11 @@ static bool read_head(kvr_response_reader *reader, char *bytes, size_t size, siz
         if (result == KVR_READ_MORE) {
             return hold(reader, bytes, size, response);
         }
-        if (result != KVR_READ_DONE || head->status < HTTP_STATUS_CONTINUE ||
-            head->status == HTTP_STATUS_SWITCHING_PROTOCOLS) {
+        if (result != KVR_READ_DONE || head->status < KVR_HTTP_CONTINUE ||
+            head->status == KVR_HTTP_SWITCHING_PROTOCOLS) {
             return fail(response, KVR_FETCH_BROKEN, "the reply's head is not valid HTTP/1");
         }
-        if (head->status >= HTTP_STATUS_OK) {
+        if (head->status >= KVR_HTTP_OK) {
             return begin_body(reader, bytes, size, head, response);
         }
         bytes += head->size; /* an interim reply, such as 100 Continue */

@@ -1,6 +1,6 @@
 /* response.h: a server's bytes on their way to being a response. It touches no socket. */
-#ifndef KVR_HTTP_RESPONSE_H
-#define KVR_HTTP_RESPONSE_H
+#ifndef KVR_IO_HTTP_RESPONSE_H
+#define KVR_IO_HTTP_RESPONSE_H
 
 #include "io/http/client.h"
 #include "io/http/message.h"

@@ -3,13 +3,16 @@
  * The handler gets each request whole, with a call that it must finish exactly once, at once or
  * later: by kvr_http_respond, kvr_http_end or kvr_http_abort. If the client leaves first, the
  * watcher's `on_gone` finishes it instead. No function here runs a callback before it returns,
- * except kvr_http_server_free. The server writes the framing headers, and drops the body of a
- * reply to HEAD. */
-#ifndef KVR_HTTP_SERVER_H
-#define KVR_HTTP_SERVER_H
+ * except kvr_http_server_close. The server writes the framing headers and any missing Date, and
+ * drops the body of a reply to HEAD. */
+#ifndef KVR_IO_HTTP_SERVER_H
+#define KVR_IO_HTTP_SERVER_H
 
 #include "io/http/headers.h"
+#include "io/loop/mailbox.h"
 #include "io/net/address.h"
+#include "io/net/descriptors.h"
+#include "io/net/tls.h"
 
 struct event_base;
 typedef struct kvr_http_server kvr_http_server;
@@ -36,21 +39,36 @@ typedef struct {
 typedef void (*kvr_http_handler)(void *context, kvr_http_call *call,
                                  const kvr_http_request *request);
 
+/* A thread that carries a share of the connections. Their callbacks run there, with `context`. */
+typedef struct {
+    kvr_mailbox *mailbox; /* NULL is the server's own loop */
+    void *context;
+} kvr_http_thread;
+
 /* Zero is the default of every field after `context`. */
 typedef struct {
     kvr_address address;
     kvr_http_handler handler;
     void *context;
+    /* Gets a request whose body has not come with its head, so that it can be refused before the
+     * body is buffered. It must call kvr_http_accept_body or kvr_http_respond, at once or later.
+     * Other requests go straight to `handler`, which must therefore check again. */
+    kvr_http_handler on_head;
     /* Writes the JSON of one of the server's own refusals, whose `message` needs no escaping.
      * The default is {"error": message}. */
     void (*write_error)(kvr_buf *out, int status, const char *message);
-    size_t max_body_bytes;     /* 128 MiB */
-    size_t max_buffered_bytes; /* of all requests together; 1 GiB, or four bodies if more */
-    uint32_t max_connections;  /* 16384 */
-    double idle_s;             /* between requests; 120 */
+    size_t max_body_bytes; /* 128 MiB */
+    size_t
+        max_buffered_bytes; /* of all requests and unsent replies; 1 GiB, or four bodies if more */
+    uint32_t max_connections; /* 16384 */
+    double idle_s;            /* between requests; 120 */
     /* For a request to arrive, plus a second for each 16 KB of it; and for a client with output
      * waiting to read any of it. 30 */
     double slow_s;
+    kvr_descriptor_use descriptors; /* the range that its connections take; traffic */
+    kvr_certificate *certificate;   /* borrowed; NULL serves plain HTTP */
+    const kvr_http_thread *threads; /* the mailboxes outlive the server; none means its own loop */
+    uint32_t thread_count;
 } kvr_http_server_options;
 
 /* Why the server itself refused a request or dropped a connection. */
@@ -63,34 +81,49 @@ typedef enum {
     KVR_HTTP_OUT_OF_DESCRIPTORS,
     KVR_HTTP_SLOW_REQUEST,
     KVR_HTTP_SLOW_READER,
+    KVR_HTTP_TLS_HANDSHAKE,
     KVR_HTTP_REFUSAL_COUNT
 } kvr_http_refusal;
 
 typedef struct {
-    uint32_t connections; /* open now */
-    uint64_t requests;
-    uint64_t refusals[KVR_HTTP_REFUSAL_COUNT];
+    _Atomic uint32_t connections; /* open now */
+    _Atomic uint64_t requests;
+    _Atomic uint64_t refusals[KVR_HTTP_REFUSAL_COUNT];
 } kvr_http_server_stats;
 
 /* A metric label, such as "body_too_large". */
 const char *kvr_http_refusal_name(kvr_http_refusal refusal);
 
+kvr_http_server_options kvr_http_server_with_defaults(kvr_http_server_options options);
+
 /* Listens at once. A host name is resolved here, which may block. NULL on failure. */
 kvr_http_server *kvr_http_server_new(struct event_base *base,
                                      const kvr_http_server_options *options, kvr_error *error);
 
-/* Drops every connection, and runs `on_gone` for unfinished calls. Not for use in a handler or a
- * watcher. Accepts NULL. */
+/* Stops listening, drops every connection, and runs `on_gone` for unfinished calls. Not for use in
+ * a handler or a watcher. */
+void kvr_http_server_close(kvr_http_server *server);
+
+/* Closes it first. Accepts NULL. */
 void kvr_http_server_free(kvr_http_server *server);
 
 /* With the port that was bound, if 0 was asked for. */
 const kvr_address *kvr_http_server_address(const kvr_http_server *server);
 const kvr_http_server_stats *kvr_http_server_get_stats(const kvr_http_server *server);
 
+/* Counts a handler's own buffers against `max_buffered_bytes`; a negative number takes them off.
+ * They count even if it returns false, which says that the limit is passed. For any thread. */
+bool kvr_http_server_charge(kvr_http_server *server, ptrdiff_t bytes);
+
 /* Stops listening, and closes each connection once its request is answered. `on_drained` runs from
  * the loop when none is left, and may free the server. The deadline is the caller's. */
 void kvr_http_server_drain(kvr_http_server *server, void (*on_drained)(void *context),
                            void *context);
+
+/* For the handler: makes its request last until kvr_http_release_request, whatever becomes of the
+ * call. Release it on the same thread, before the server is freed. */
+void kvr_http_retain_request(kvr_http_call *call);
+void kvr_http_release_request(const kvr_http_request *request);
 
 /* ---- Replying ----------------------------------------------------------------------------- */
 
@@ -102,6 +135,9 @@ typedef struct {
 
 /* Required before a handler returns with its call unfinished. */
 void kvr_http_watch(kvr_http_call *call, kvr_http_watcher watcher);
+
+/* For `on_head`: has the body read, and the whole request go to the handler. It ends the watch. */
+void kvr_http_accept_body(kvr_http_call *call);
 
 /* Sends a whole reply, and finishes the call. */
 void kvr_http_respond(kvr_http_call *call, const kvr_http_reply *reply);

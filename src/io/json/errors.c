@@ -1,5 +1,5 @@
-/* Recording a mistake, and saying where it is. The cursor keeps no path as it goes: the path is
- * found afterwards, by reading the input again up to the mistake. */
+/* Recording an error, and saying where it is. The cursor keeps no path as it goes: the path is
+ * found afterwards, by reading the input again up to the error. */
 #include <stdio.h>
 
 #include "core/base/status.h"
@@ -25,7 +25,7 @@ static void record(kvr_json *json, kvr_status status, const char *format, va_lis
 static void record(kvr_json *json, kvr_status status, const char *format, va_list args) {
     if (json->status == KVR_OK) {
         json->status = status;
-        vsnprintf(json->problem, sizeof json->problem, format, args);
+        vsnprintf(json->message, sizeof json->message, format, args);
     }
 }
 
@@ -67,7 +67,7 @@ static const char *closing_quote(const char *at, const char *end) {
     return at;
 }
 
-/* Everything before the mistake was checked, so its punctuation can be trusted. */
+/* Everything before the error was checked, so its punctuation can be trusted. */
 static void find_path(const kvr_json *json, path *to) {
     kvr_text string = {0};
     for (const char *at = json->start; at < json->value; at++) {
@@ -119,6 +119,6 @@ kvr_status kvr_json_check(const kvr_json *json, kvr_error *error) {
     find_path(json, &found);
     char prefix[SHOWN_LEVELS * (SHOWN_NAME_BYTES + 1) + sizeof "...: "];
     write_path(&found, prefix, sizeof prefix);
-    return kvr_fail(error, json->status, "%s%s (at byte %td)", prefix, json->problem,
+    return kvr_fail(error, json->status, "%s%s (at byte %td)", prefix, json->message,
                     json->value - json->start);
 }

@@ -1,6 +1,6 @@
 /* internal.h: what the parts of the JSON cursor and the writer share. */
-#ifndef KVR_JSON_INTERNAL_H
-#define KVR_JSON_INTERNAL_H
+#ifndef KVR_IO_JSON_INTERNAL_H
+#define KVR_IO_JSON_INTERNAL_H
 
 #include "io/json/reader.h"
 
@@ -21,7 +21,7 @@ static inline char kvr_json_next_byte(kvr_json *json) {
     return '\0';
 }
 
-/* Each records a mistake, unless one came before, and returns false. */
+/* Each records an error, unless one came before, and returns false. */
 bool kvr_json_fail(kvr_json *json, kvr_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 bool kvr_json_fail_syntax(kvr_json *json, const char *at, const char *expected);

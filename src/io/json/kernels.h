@@ -1,10 +1,10 @@
 /* kernels.h: the fast paths for arrays of integers, one set for each kind of processor.
  *
  * A kernel reads a run of plain items, each an integer and a comma with at most one space between
- * items, and stops at or before anything else. It reports no mistake: the cursor reads the item
+ * items, and stops at or before anything else. It reports no error: the cursor reads the item
  * that it stopped at, so every kernel gives the same results and the same messages. */
-#ifndef KVR_JSON_KERNELS_H
-#define KVR_JSON_KERNELS_H
+#ifndef KVR_IO_JSON_KERNELS_H
+#define KVR_IO_JSON_KERNELS_H
 
 #include "io/json/reader.h"
 

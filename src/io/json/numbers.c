@@ -26,8 +26,24 @@ static bool take_digits(kvr_json *json) {
     return true;
 }
 
+static bool take_nonfinite(kvr_json *json) {
+    static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
+    kvr_text rest = {json->at, (size_t)(json->end - json->at)};
+    for (size_t i = 0; i < KVR_COUNT(words); i++) {
+        if (rest.size > 0 && rest.data[0] == words[i][0] && kvr_text_starts(rest, words[i])) {
+            json->at += strlen(words[i]);
+            return true;
+        }
+    }
+    return false;
+}
+
 kvr_text kvr_json_scan_number(kvr_json *json, bool *whole) {
     const char *start = json->at;
+    if (json->python_numbers && take_nonfinite(json)) {
+        *whole = false;
+        return (kvr_text){start, (size_t)(json->at - start)};
+    }
     take_either(json, '-', '-');
     bool valid = take_either(json, '0', '0') || take_digits(json);
     const char *integer_end = json->at;
@@ -100,7 +116,8 @@ double kvr_json_double(kvr_json *json) {
     terminated[text.size] = '\0';
     double value = strtod(terminated, NULL); /* the program never leaves the "C" locale */
     if (!isfinite(value)) {
-        kvr_json_fail(json, KVR_EINVAL, "the number is too large");
+        kvr_json_fail(json, KVR_EINVAL,
+                      isnan(value) ? "expected a number, found NaN" : "the number is too large");
         return 0;
     }
     return value;

@@ -11,6 +11,7 @@ void kvr_json_start(kvr_json *json, kvr_text text) {
     json->status = KVR_OK;
     json->malformed = false;
     json->first = false;
+    json->python_numbers = false;
     json->depth = 0;
 }
 
@@ -40,6 +41,9 @@ kvr_json_type kvr_json_peek(kvr_json *json) {
         return KVR_JSON_BOOL;
     case 'n':
         return KVR_JSON_NULL;
+    case 'N':
+    case 'I':
+        return json->python_numbers ? KVR_JSON_NUMBER : KVR_JSON_INVALID;
     default:
         return c == '-' || kvr_is_digit(c) ? KVR_JSON_NUMBER : KVR_JSON_INVALID;
     }

@@ -14,14 +14,14 @@
  *     }
  *     kvr_status status = kvr_json_finish(&json, error);
  *
- * Each member and element must be read or skipped exactly once. The first mistake sticks: after it
+ * Each member and element must be read or skipped exactly once. The first error sticks: after it
  * every call returns false, zero or an absent text, so callers check once, at the end. Its message
  * says what and where: "messages[2].content: expected a string, found a number (at byte 71)".
  *
  * The input needs no terminator or padding, and must be UTF-8. A copy of the struct is a bookmark.
  */
-#ifndef KVR_JSON_READER_H
-#define KVR_JSON_READER_H
+#ifndef KVR_IO_JSON_READER_H
+#define KVR_IO_JSON_READER_H
 
 #include "core/base/array.h"
 #include "core/base/buf.h"
@@ -33,7 +33,7 @@ enum {
 };
 
 typedef enum {
-    KVR_JSON_INVALID, /* no value starts here, or a mistake came before */
+    KVR_JSON_INVALID, /* no value starts here, or an error came before */
     KVR_JSON_NULL,
     KVR_JSON_BOOL,
     KVR_JSON_NUMBER,
@@ -42,17 +42,18 @@ typedef enum {
     KVR_JSON_OBJECT
 } kvr_json_type;
 
-/* Only `status` and `malformed` are for callers to read. */
+/* Only `status` and `malformed` are for callers to read, and `python_numbers` to set. */
 typedef struct {
     const char *start;
     const char *at;
     const char *end;
-    const char *value; /* where the latest value began, or the mistake is */
-    kvr_status status; /* KVR_EINVAL, KVR_ELIMIT or KVR_ENOMEM after a mistake */
-    bool malformed;    /* the mistake is in the syntax, not in a value's type or range */
-    bool first;        /* the innermost container has had no item yet */
+    const char *value;   /* where the latest value began, or the error is */
+    kvr_status status;   /* KVR_EINVAL, KVR_ELIMIT or KVR_ENOMEM after an error */
+    bool malformed;      /* the error is in the syntax, not in a value's type or range */
+    bool first;          /* the innermost container has had no item yet */
+    bool python_numbers; /* NaN, Infinity and -Infinity can be skipped, as Python writes them */
     uint32_t depth;
-    char problem[160];
+    char message[160];
     char name[KVR_JSON_MAX_ESCAPED_NAME];
 } kvr_json;
 
@@ -62,10 +63,10 @@ typedef KVR_ARRAY(uint64_t) kvr_hashes;
 /* Borrows `text`, as do the texts that the cursor returns. */
 void kvr_json_start(kvr_json *json, kvr_text text);
 
-/* Checks that only white space is left, and reports the first mistake. */
+/* Checks that only white space is left, and reports the first error. */
 kvr_status kvr_json_finish(kvr_json *json, kvr_error *error);
 
-/* Reports the first mistake so far, for a caller that stops before the end. */
+/* Reports the first error so far, for a caller that stops before the end. */
 kvr_status kvr_json_check(const kvr_json *json, kvr_error *error);
 
 /* Records the caller's own objection to the value that it just read or peeked at, such as "must be
@@ -92,7 +93,7 @@ bool kvr_json_find(kvr_json *json, const char *name);
 bool kvr_json_array(kvr_json *json);
 bool kvr_json_element(kvr_json *json);
 
-/* Reads a null if one is next. Anything else stays unread, and is no mistake. */
+/* Reads a null if one is next. Anything else stays unread, and is no error. */
 bool kvr_json_null(kvr_json *json);
 
 bool kvr_json_bool(kvr_json *json);

@@ -41,6 +41,23 @@ const char *kvr_json_skip_plain(const char *at, const char *end) {
     return at;
 }
 
+/* As kvr_json_skip_plain, but it also passes \n and \t, which code has every few words. An escaped
+ * backslash stops it, so the letter after one is never taken for an escape. */
+static const char *skip_lines(const char *at, const char *end) {
+    for (; end - at > 16; at += 16) {
+        byte_vector bytes;
+        byte_vector next;
+        memcpy(&bytes, at, sizeof bytes);
+        memcpy(&next, at + 1, sizeof next);
+        byte_vector passed = (bytes == '\\') & ((next == 'n') | (next == 't'));
+        size_t plain = first_set(special_bytes(at) & ~passed);
+        if (plain < 16) {
+            return at + plain;
+        }
+    }
+    return kvr_json_skip_plain(at, end);
+}
+
 size_t kvr_utf8_size(const char *at, const char *end) {
     const unsigned char *bytes = (const unsigned char *)at;
     unsigned lead = bytes[0];
@@ -107,7 +124,7 @@ kvr_text kvr_json_scan_string(kvr_json *json, bool *escaped) {
         at += size;
         /* In many languages one such character follows another. */
         if (at < end && (signed char)*at >= ' ' && *at != '\\') {
-            at = kvr_json_skip_plain(at, end);
+            at = *escaped ? skip_lines(at, end) : kvr_json_skip_plain(at, end);
         }
     }
     if (at == end || *at != '"') {

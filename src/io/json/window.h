@@ -8,8 +8,8 @@
  *
  * Bit masks check the window's syntax. Each comma's eight bytes then go to a 64-bit lane, which
  * drops all but its last run of digits, and multiplications fold those into a number. */
-#ifndef KVR_JSON_WINDOW_H
-#define KVR_JSON_WINDOW_H
+#ifndef KVR_IO_JSON_WINDOW_H
+#define KVR_IO_JSON_WINDOW_H
 
 #include "io/json/kernels.h"
 

@@ -10,8 +10,8 @@
  * There is no state but the buffer. A key or a value gets a comma before it unless the buffer is
  * empty or ends in one of `{ [ : ,`, a space or a newline, so a document can follow HTTP headers,
  * "data: " or an earlier line. Check `out->failed` once, at the end. */
-#ifndef KVR_JSON_WRITER_H
-#define KVR_JSON_WRITER_H
+#ifndef KVR_IO_JSON_WRITER_H
+#define KVR_IO_JSON_WRITER_H
 
 #include "core/base/buf.h"
 

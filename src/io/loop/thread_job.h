@@ -1,28 +1,28 @@
 /* thread_job.h: runs a blocking call, such as a name lookup, on a short-lived thread. The thread
  * and the loop share only a socket pair, so either can go first. */
-#ifndef KVR_HTTP_ERRAND_H
-#define KVR_HTTP_ERRAND_H
+#ifndef KVR_IO_LOOP_THREAD_JOB_H
+#define KVR_IO_LOOP_THREAD_JOB_H
 
 #include <stddef.h>
 
-enum { KVR_MAX_ERRAND_BYTES = 128 << 10 }; /* within a socket's default buffer */
+enum { KVR_MAX_THREAD_JOB_BYTES = 128 << 10 }; /* within a socket's default buffer */
 
 struct event_base;
-typedef struct kvr_errand kvr_errand;
+typedef struct kvr_thread_job kvr_thread_job;
 
 typedef struct {
     const void *data; /* plain data, with the question and room for the answer */
     size_t size;
     void (*work)(void *data); /* runs on the thread, with a copy */
-    /* Runs on the loop, with that copy, or NULL if it was lost. The errand is no more. */
+    /* Runs on the loop, with that copy, or NULL if it was lost. The job is then freed. */
     void (*done)(void *context, const void *data);
     void *context;
-} kvr_errand_task;
+} kvr_thread_job_task;
 
 /* NULL if resources ran out. */
-kvr_errand *kvr_errand_start(struct event_base *base, const kvr_errand_task *task);
+kvr_thread_job *kvr_thread_job_start(struct event_base *base, const kvr_thread_job_task *task);
 
 /* The thread runs to its end, but `done` does not. Accepts NULL. */
-void kvr_errand_cancel(kvr_errand *errand);
+void kvr_thread_job_cancel(kvr_thread_job *job);
 
 #endif

@@ -1,11 +1,14 @@
 #include "io/net/address.h"
 
 #include <arpa/inet.h>
+#include <event2/http.h>
+#include <stdlib.h>
 
 #include "core/base/status.h"
 #include "core/base/text.h"
+#include "io/net/tls.h"
 
-enum { DEFAULT_PORT = 80, LOOPBACK_NET = 127 };
+enum { HTTP_PORT = 80, HTTPS_PORT = 443, LOOPBACK_NET = 127 };
 
 static bool is_made_of(kvr_text text, const char *punctuation) {
     for (size_t i = 0; i < text.size; i++) {
@@ -58,10 +61,10 @@ static const char *read_authority(kvr_text text, kvr_address *address, bool *has
 kvr_status kvr_address_parse(kvr_text text, kvr_address *address, kvr_error *error) {
     *address = (kvr_address){0};
     bool has_port;
-    const char *mistake = read_authority(text, address, &has_port);
-    if (mistake || !has_port) {
+    const char *cause = read_authority(text, address, &has_port);
+    if (cause || !has_port) {
         return kvr_fail(error, KVR_EINVAL, "'%.*s' is not HOST:PORT, as in 127.0.0.1:8000: %s",
-                        KVR_TEXT_ARG(text), mistake ? mistake : "it has no port");
+                        KVR_TEXT_ARG(text), cause ? cause : "it has no port");
     }
     return KVR_OK;
 }
@@ -78,18 +81,14 @@ static const char *read_url(kvr_text text, kvr_url *url) {
         return "the path must be short and plain, with no query";
     }
     bool has_port;
-    const char *mistake = read_authority(authority, &url->address, &has_port);
-    return mistake || url->address.port > 0 ? mistake : "the port must not be 0";
+    const char *cause = read_authority(authority, &url->address, &has_port);
+    return cause || url->address.port > 0 ? cause : "the port must not be 0";
 }
 
 kvr_status kvr_url_parse(kvr_text text, kvr_url *url, kvr_error *error) {
-    static const char scheme[] = "http://";
-    *url = (kvr_url){.address.port = DEFAULT_PORT};
-    if (kvr_text_starts(text, "https://")) {
-        return kvr_fail(error, KVR_EINVAL,
-                        "https:// is not supported: give the server's plain http:// address, or "
-                        "that of a local TLS tunnel to it (stunnel, Envoy or a mesh sidecar)");
-    }
+    bool tls = kvr_text_starts(text, "https://");
+    const char *scheme = tls ? "https://" : "http://";
+    *url = (kvr_url){.address.port = tls ? HTTPS_PORT : HTTP_PORT, .tls = tls};
     if (!kvr_text_starts(text, scheme)) {
         return kvr_fail(error, KVR_EINVAL, "'%.*s' is not a URL such as http://HOST:8000",
                         KVR_TEXT_ARG(text));
@@ -99,11 +98,25 @@ kvr_status kvr_url_parse(kvr_text text, kvr_url *url, kvr_error *error) {
     if (at && !memchr(rest.data, '/', (size_t)(at - rest.data))) {
         return kvr_fail(error, KVR_EINVAL, "a URL must not hold a user name or a password");
     }
-    const char *mistake = read_url(rest, url);
-    if (mistake) {
-        return kvr_fail(error, KVR_EINVAL, "'%.*s' is a bad URL: %s", KVR_TEXT_ARG(text), mistake);
+    const char *cause = read_url(rest, url);
+    if (cause) {
+        return kvr_fail(error, KVR_EINVAL, "'%.*s' is a bad URL: %s", KVR_TEXT_ARG(text), cause);
     }
     return KVR_OK;
+}
+
+kvr_status kvr_url_set_ca_file(kvr_url *url, const char *path, kvr_error *error) {
+    if (!path || !path[0]) {
+        return KVR_OK;
+    }
+    if (!url->tls) {
+        return kvr_fail(error, KVR_EINVAL, "a CA file needs an https:// URL");
+    }
+    if (!copy_into(url->ca_file, sizeof url->ca_file, kvr_text_of(path))) {
+        return kvr_fail(error, KVR_EINVAL, "a CA file's path has at most %zu bytes",
+                        sizeof url->ca_file - 1);
+    }
+    return kvr_ca_file_check(path, error);
 }
 
 bool kvr_address_is_loopback(const kvr_address *address) {
@@ -121,4 +134,16 @@ bool kvr_address_is_loopback(const kvr_address *address) {
 void kvr_address_write(kvr_buf *out, const kvr_address *address) {
     bool is_six = strchr(address->host, ':');
     kvr_buf_printf(out, is_six ? "[%s]:%u" : "%s:%u", address->host, address->port);
+}
+
+kvr_text kvr_url_decode(kvr_text text, bool is_query, kvr_buf *storage) {
+    char *escaped = kvr_text_dup(text);
+    size_t size = 0;
+    char *plain = escaped ? evhttp_uridecode(escaped, is_query, &size) : NULL;
+    kvr_buf_clear(storage);
+    kvr_buf_add(storage, plain, size);
+    storage->failed |= !plain;
+    free(escaped);
+    free(plain);
+    return storage->failed ? (kvr_text){0} : kvr_buf_text(storage);
 }

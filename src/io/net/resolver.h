@@ -2,14 +2,14 @@
  *
  * It runs getaddrinfo on a short-lived thread, so names mean what they mean to curl on the same
  * machine, whatever nsswitch.conf says. */
-#ifndef KVR_HTTP_RESOLVER_H
-#define KVR_HTTP_RESOLVER_H
+#ifndef KVR_IO_NET_RESOLVER_H
+#define KVR_IO_NET_RESOLVER_H
 
 #include <netinet/in.h>
 
 #include "io/net/address.h"
 
-enum { KVR_MAX_HOST_PLACES = 8 };
+enum { KVR_MAX_HOST_ADDRESSES = 8 };
 
 struct event_base;
 typedef struct kvr_lookup kvr_lookup;
@@ -18,20 +18,21 @@ typedef union {
     struct sockaddr any;
     struct sockaddr_in four;
     struct sockaddr_in6 six;
-} kvr_place;
+} kvr_sockaddr;
 
 typedef struct {
-    int failure; /* for gai_strerror, if there is no place */
+    int failure; /* for gai_strerror, if there is no address */
     uint32_t count;
-    kvr_place items[KVR_MAX_HOST_PLACES];
-} kvr_places;
+    kvr_sockaddr items[KVR_MAX_HOST_ADDRESSES];
+} kvr_sockaddrs;
 
 /* False unless the host is a number, which needs no lookup. */
-bool kvr_places_of_number(const kvr_address *address, kvr_places *places);
+bool kvr_places_of_number(const kvr_address *address, kvr_sockaddrs *addresses);
 
 /* The lookup is no more when `done` runs. NULL if resources ran out. */
 kvr_lookup *kvr_lookup_start(struct event_base *base, const kvr_address *address,
-                             void (*done)(void *context, const kvr_places *places), void *context);
+                             void (*done)(void *context, const kvr_sockaddrs *addresses),
+                             void *context);
 
 /* Accepts NULL. */
 void kvr_lookup_cancel(kvr_lookup *lookup);

@@ -1,6 +1,6 @@
 /* fields.h: filling a struct by a table of its fields, from flags, JSON or Lua alike. */
-#ifndef KVR_FLEET_FIELDS_H
-#define KVR_FLEET_FIELDS_H
+#ifndef KVR_IO_OPTIONS_FIELDS_H
+#define KVR_IO_OPTIONS_FIELDS_H
 
 #include "core/base/buf.h"
 

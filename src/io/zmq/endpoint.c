@@ -16,7 +16,7 @@ static bool is_host(kvr_text host) {
 }
 
 /* NULL if `address` is good. */
-static const char *tcp_mistake(const char *address, bool bind) {
+static const char *tcp_error(const char *address, bool bind) {
     const char *colon = strrchr(address, ':');
     if (!colon || strchr(colon, ']')) {
         return "it has no port";
@@ -34,7 +34,7 @@ static const char *tcp_mistake(const char *address, bool bind) {
                                                                : "its port is not from 1 to 65535";
 }
 
-static const char *ipc_mistake(const char *path) {
+static const char *ipc_error(const char *path) {
     if (path[0] == '\0' || path[0] == '*') {
         return "it has no path";
     }
@@ -43,13 +43,13 @@ static const char *ipc_mistake(const char *path) {
 
 kvr_status kvr_endpoint_check(const char *endpoint, bool bind, kvr_error *error) {
     kvr_text text = kvr_text_of(endpoint);
-    const char *mistake = "write tcp://HOST:PORT or ipc://PATH";
+    const char *cause = "write tcp://HOST:PORT or ipc://PATH";
     if (kvr_text_starts(text, "tcp://")) {
-        mistake = tcp_mistake(endpoint + SCHEME_BYTES, bind);
+        cause = tcp_error(endpoint + SCHEME_BYTES, bind);
     } else if (kvr_text_starts(text, "ipc://")) {
-        mistake = ipc_mistake(endpoint + SCHEME_BYTES);
+        cause = ipc_error(endpoint + SCHEME_BYTES);
     }
-    return mistake ? kvr_fail(error, KVR_EINVAL, "\"%.300s\" is not a ZMQ endpoint: %s",
-                              endpoint ? endpoint : "", mistake)
-                   : KVR_OK;
+    return cause ? kvr_fail(error, KVR_EINVAL, "\"%.300s\" is not a ZMQ endpoint: %s",
+                            endpoint ? endpoint : "", cause)
+                 : KVR_OK;
 }

@@ -1,6 +1,6 @@
 /* stream.h: what following one sender's numbered batches yields. */
-#ifndef KVR_SOURCE_STREAM_H
-#define KVR_SOURCE_STREAM_H
+#ifndef KVR_IO_ZMQ_STREAM_H
+#define KVR_IO_ZMQ_STREAM_H
 
 #include "kvroute.h"
 

@@ -2,16 +2,24 @@
 
 #include <endian.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "core/base/array.h"
 #include "core/base/bounds.h"
 #include "core/base/clock.h"
+#include "core/base/log.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 
-enum { MAX_RECONNECT_MS = 1000, REBIND_TRIES = 50 };
+enum { MAX_RECONNECT_MS = 1000, REBIND_TRIES = 50, MAX_ENDPOINT_BYTES = 512 };
+
+static const double REBIND_S = 0.02;
+
+static kvr_list bound_sockets;
+static bool defers_binds;
+static double resumed_s;
 
 static kvr_status fail_to_open(kvr_error *error) {
     if (errno == ENOMEM) {
@@ -44,16 +52,19 @@ static void set_options(kvr_zsocket *zsocket) {
     kvr_zsocket_set(zsocket, ZMQ_TCP_KEEPALIVE_CNT, 3);
 }
 
-kvr_status kvr_zsocket_open(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error) {
-    *zsocket = (kvr_zsocket){.task = task, .socket = zmq_socket(task.sockets->context, type)};
+kvr_status kvr_zsocket_init(kvr_zsocket *zsocket, kvr_sockets *sockets, int type, kvr_work_fn work,
+                            void *context, kvr_error *error) {
+    *zsocket = (kvr_zsocket){.sockets = sockets,
+                             .task = {.base = sockets->base, .work = work, .context = context},
+                             .socket = zmq_socket(sockets->context, type)};
     int fd;
     if (!zsocket->socket || zmq_getsockopt(zsocket->socket, ZMQ_FD, &fd, &(size_t){sizeof fd})) {
         return fail_to_open(error);
     }
     set_options(zsocket);
     /* By its edge, so that a socket that waits for its turn does not wake the loop again. */
-    zsocket->readable = event_new(task.sockets->base, fd, EV_READ | EV_PERSIST | EV_ET, on_readable,
-                                  &zsocket->task);
+    zsocket->readable =
+        event_new(sockets->base, fd, EV_READ | EV_PERSIST | EV_ET, on_readable, &zsocket->task);
     if (!zsocket->readable || event_add(zsocket->readable, NULL) != 0) {
         return fail_to_open(error);
     }
@@ -69,8 +80,11 @@ void kvr_zsocket_close(kvr_zsocket *zsocket) {
     if (zsocket->socket) {
         zmq_close(zsocket->socket);
     }
-    if (zsocket->bound) {
-        zsocket->task.sockets->unbound_s = kvr_now_s();
+    if (zsocket->endpoint) {
+        kvr_task_cancel(&zsocket->binder);
+        kvr_list_remove(&bound_sockets, &zsocket->link);
+        free(zsocket->endpoint);
+        zsocket->sockets->unbound_s = kvr_now_s();
     }
     *zsocket = (kvr_zsocket){0};
 }
@@ -99,6 +113,61 @@ static bool would_delete_file(const char *endpoint) {
            lstat(endpoint + strlen("ipc://"), &found) == 0 && !S_ISSOCK(found.st_mode);
 }
 
+static bool bind_late(void *context, double now_s) {
+    static kvr_limiter limiter;
+    kvr_zsocket *zsocket = context;
+    kvr_task_wake(&zsocket->task);
+    if (zmq_bind(zsocket->socket, zsocket->endpoint) != 0) {
+        if (now_s > resumed_s + 1) {
+            kvr_log_limited(&limiter, now_s, KVR_LOG_WARN, "cannot bind %s yet: %s",
+                            zsocket->endpoint, zmq_strerror(errno));
+        }
+        kvr_task_wake_in(&zsocket->binder, REBIND_S);
+    }
+    return false;
+}
+
+void kvr_sockets_defer_binds(void) {
+    defers_binds = true;
+}
+
+void kvr_sockets_resume_binds(void) {
+    defers_binds = false;
+    resumed_s = kvr_now_s();
+    for (kvr_link *link = bound_sockets.first; link; link = link->next) {
+        kvr_zsocket *zsocket = KVR_OWNER(link, kvr_zsocket, link);
+        if (zsocket->binder.work) {
+            kvr_task_wake(&zsocket->binder);
+        }
+    }
+}
+
+void kvr_sockets_unbind_all(void) {
+    for (kvr_link *link = bound_sockets.first; link; link = link->next) {
+        kvr_zsocket *zsocket = KVR_OWNER(link, kvr_zsocket, link);
+        kvr_task_cancel(&zsocket->binder);
+        kvr_task_wake(&zsocket->task);
+        char name[MAX_ENDPOINT_BYTES] = "";
+        zmq_getsockopt(zsocket->socket, ZMQ_LAST_ENDPOINT, name, &(size_t){sizeof name});
+        zmq_unbind(zsocket->socket, name);
+    }
+}
+
+static bool has_fixed_port(const char *endpoint) {
+    const char *port = strrchr(endpoint, ':');
+    return strcmp(port, ":*") != 0 && strcmp(port, ":0") != 0;
+}
+
+static kvr_status keep_endpoint(kvr_zsocket *zsocket, const char *endpoint, char **bound,
+                                kvr_error *error) {
+    zsocket->endpoint = strdup(endpoint);
+    if (zsocket->endpoint) {
+        kvr_list_append(&bound_sockets, &zsocket->link);
+    }
+    *bound = zsocket->endpoint ? strdup(endpoint) : NULL;
+    return *bound ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "no memory to bind %s", endpoint);
+}
+
 kvr_status kvr_zsocket_bind(kvr_zsocket *zsocket, const char *endpoint, char **bound,
                             kvr_error *error) {
     if (would_delete_file(endpoint)) {
@@ -106,19 +175,22 @@ kvr_status kvr_zsocket_bind(kvr_zsocket *zsocket, const char *endpoint, char **b
     }
     choose_family(zsocket, endpoint);
     kvr_task_wake(&zsocket->task);
+    if (defers_binds && has_fixed_port(endpoint)) {
+        zsocket->binder =
+            (kvr_task){.base = zsocket->sockets->base, .work = bind_late, .context = zsocket};
+        return keep_endpoint(zsocket, endpoint, bound, error);
+    }
     /* libzmq closes sockets in the background, so the port may be ours for a moment yet. */
-    int tries = kvr_now_s() < zsocket->task.sockets->unbound_s + 1 ? REBIND_TRIES : 0;
+    int tries = kvr_now_s() < zsocket->sockets->unbound_s + 1 ? REBIND_TRIES : 0;
     while (zmq_bind(zsocket->socket, endpoint) != 0) {
         if (errno != EINTR && (errno != EADDRINUSE || tries-- == 0)) {
             return kvr_fail(error, KVR_EIO, "cannot bind %s: %s", endpoint, zmq_strerror(errno));
         }
         usleep(1000);
     }
-    zsocket->bound = true;
-    char name[512] = "";
+    char name[MAX_ENDPOINT_BYTES] = "";
     zmq_getsockopt(zsocket->socket, ZMQ_LAST_ENDPOINT, name, &(size_t){sizeof name});
-    *bound = kvr_text_dup(kvr_text_of(name));
-    return *bound ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "no memory to bind %s", endpoint);
+    return keep_endpoint(zsocket, name, bound, error);
 }
 
 /* ---- Messages ------------------------------------------------------------------------------ */
@@ -195,8 +267,8 @@ bool kvr_message_seq(kvr_message *message, size_t from_end, uint64_t *seq) {
 
 kvr_status kvr_subscriber_open(kvr_subscriber *subscriber, kvr_sockets *sockets,
                                const kvr_subscriber_config *config, kvr_error *error) {
-    kvr_task task = {.sockets = sockets, .work = config->on_message, .context = config->context};
-    kvr_status status = kvr_zsocket_open(&subscriber->messages, ZMQ_SUB, task, error);
+    kvr_status status = kvr_zsocket_init(&subscriber->messages, sockets, ZMQ_SUB,
+                                         config->on_message, config->context, error);
     if (status != KVR_OK) {
         return status;
     }
@@ -207,8 +279,8 @@ kvr_status kvr_subscriber_open(kvr_subscriber *subscriber, kvr_sockets *sockets,
         zmq_socket_monitor(subscriber->messages.socket, address, config->reports) != 0) {
         return fail_to_open(error);
     }
-    task.work = config->on_report;
-    status = kvr_zsocket_open(&subscriber->monitor, ZMQ_PAIR, task, error);
+    status = kvr_zsocket_init(&subscriber->monitor, sockets, ZMQ_PAIR, config->on_report,
+                              config->context, error);
     if (status != KVR_OK) {
         return status;
     }

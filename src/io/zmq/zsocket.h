@@ -1,64 +1,41 @@
-/* zsocket.h: ZMQ sockets on the event loop, for this folder alone.
- *
- * All their work shares one queue of tasks, which take turns. A turn of the loop gives that queue a
- * fixed time, however many sockets are busy, so neither a burst nor a fleet holds up a query. */
-#ifndef KVR_SOURCE_ZSOCKET_H
-#define KVR_SOURCE_ZSOCKET_H
+/* zsocket.h: ZMQ sockets on the event loop. Each is read by a sliced task. */
+#ifndef KVR_IO_ZMQ_ZSOCKET_H
+#define KVR_IO_ZMQ_ZSOCKET_H
 
 #include <event2/event.h>
 #include <zmq.h>
 
 #include "core/base/list.h"
+#include "io/loop/task.h"
 #include "io/zmq/sockets.h"
 #include "io/zmq/stream.h"
 
 struct kvr_sockets {
     struct event_base *base;
     void *context;
-    kvr_list tasks;
-    struct event *runner;
-    bool scheduled;
     uint64_t monitors; /* ever made, for their addresses */
     double unbound_s;  /* when a socket that had bound was last closed */
     kvr_list listeners;
     kvr_list sources;
-    uint64_t booked_descriptors;     /* by the sources */
     kvr_stream_counts closed_counts; /* of the sources that are gone */
 };
-
-/* Does a small piece of work, and returns true if there may be more. */
-typedef bool (*kvr_work_fn)(void *context, double now_s);
-
-typedef struct {
-    kvr_sockets *sockets;
-    kvr_work_fn work;
-    void *context;
-    kvr_link link;
-    bool queued;
-    struct event *timer;
-} kvr_task;
-
-void kvr_task_wake(kvr_task *task);
-
-/* Replaces any earlier time, and with INFINITY sets none. Without memory for a timer, it wakes the
- * task at once. */
-void kvr_task_wake_in(kvr_task *task, double delay_s);
-
-/* Accepts a zeroed task. */
-void kvr_task_cancel(kvr_task *task);
 
 /* A socket whose task wakes when something may have arrived. libzmq signals that only once, and any
  * call on the socket can take the signal. So the task must work until a receive fails, and be woken
  * after any use of the socket from elsewhere. */
 typedef struct {
+    kvr_sockets *sockets;
     kvr_task task;
     void *socket;
     struct event *readable;
-    bool bound;
+    char *endpoint; /* that it is bound to, or is to be; or NULL */
+    kvr_link link;  /* among those that have one */
+    kvr_task binder;
 } kvr_zsocket;
 
-/* `task` needs its first three fields. Close the socket even if this fails. */
-kvr_status kvr_zsocket_open(kvr_zsocket *zsocket, int type, kvr_task task, kvr_error *error);
+/* `work` becomes its task. Close the socket even if this fails. */
+kvr_status kvr_zsocket_init(kvr_zsocket *zsocket, kvr_sockets *sockets, int type, kvr_work_fn work,
+                            void *context, kvr_error *error);
 
 /* Accepts a zeroed or closed one. Its own work may call this. */
 void kvr_zsocket_close(kvr_zsocket *zsocket);
@@ -66,7 +43,8 @@ void kvr_zsocket_close(kvr_zsocket *zsocket);
 void kvr_zsocket_set(kvr_zsocket *zsocket, int option, int value);
 kvr_status kvr_zsocket_connect(kvr_zsocket *zsocket, const char *endpoint, kvr_error *error);
 
-/* `bound` gets the endpoint with its port, for the caller to free. */
+/* `bound` gets the endpoint with its port, for the caller to free. During a takeover, a fixed
+ * endpoint is bound later, once the old process has let go of it. */
 kvr_status kvr_zsocket_bind(kvr_zsocket *zsocket, const char *endpoint, char **bound,
                             kvr_error *error);
 

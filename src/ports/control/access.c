@@ -7,7 +7,7 @@
 #include "core/base/status.h"
 #include "ports/control/handlers.h"
 
-static kvr_status keep_token(kvr_daemon *daemon, kvr_text token, const char *from,
+static kvr_status keep_token(kvr_control *control, kvr_text token, const char *from,
                              kvr_error *error) {
     token = kvr_text_without_bom(token);
     while (token.size > 0 && isspace((unsigned char)token.data[token.size - 1])) {
@@ -20,31 +20,31 @@ static kvr_status keep_token(kvr_daemon *daemon, kvr_text token, const char *fro
     if (!printable) {
         return kvr_fail(error, KVR_EINVAL, "%s: the token must be one word of ASCII", from);
     }
-    daemon->token = kvr_text_dup(token);
-    return daemon->token ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "out of memory");
+    control->token = kvr_text_dup(token);
+    return control->token ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "out of memory");
 }
 
-static kvr_status read_token(kvr_daemon *daemon, kvr_error *error) {
-    const char *path = daemon->config->token_file;
+static kvr_status read_token(kvr_control *control, const char *path, kvr_error *error) {
     const char *variable = getenv("KVROUTE_TOKEN");
     if (!path) {
         return variable && *variable
-                   ? keep_token(daemon, kvr_text_of(variable), "KVROUTE_TOKEN", error)
+                   ? keep_token(control, kvr_text_of(variable), "KVROUTE_TOKEN", error)
                    : KVR_OK;
     }
     kvr_buf content = {0};
     kvr_status status = kvr_buf_read_file(&content, path, KVR_MAX_NAME_BYTES, error);
     if (status == KVR_OK) {
-        status = keep_token(daemon, kvr_buf_text(&content), path, error);
+        status = keep_token(control, kvr_buf_text(&content), path, error);
     }
     kvr_buf_free(&content);
     return status;
 }
 
-kvr_status kvr_access_start(kvr_daemon *daemon, const kvr_address *address, kvr_error *error) {
-    daemon->loopback = kvr_address_is_loopback(address);
-    kvr_status status = read_token(daemon, error);
-    if (status == KVR_OK && !daemon->loopback && !daemon->token && !daemon->config->no_auth) {
+kvr_status kvr_access_start(kvr_control *control, const kvr_address *address,
+                            const char *token_file, kvr_error *error) {
+    control->loopback = kvr_address_is_loopback(address);
+    kvr_status status = read_token(control, token_file, error);
+    if (status == KVR_OK && !control->loopback && !control->token && !control->no_auth) {
         return kvr_fail(error, KVR_EINVAL,
                         "the control port at %s is not on loopback, so it needs a bearer token: "
                         "give --token-file FILE or KVROUTE_TOKEN, or waive it with --no-auth",
@@ -89,7 +89,7 @@ static bool is_own_origin(kvr_text origin, kvr_text host) {
 }
 
 /* NULL, or why the request looks like the work of another site's page. */
-static const char *foreign_sign(const kvr_daemon *daemon, kvr_http_headers headers) {
+static const char *foreign_sign(const kvr_control *control, kvr_http_headers headers) {
     kvr_text host = kvr_http_header(headers, "host");
     kvr_text origin = kvr_http_header(headers, "origin");
     kvr_text site = kvr_http_header(headers, "sec-fetch-site");
@@ -97,29 +97,36 @@ static const char *foreign_sign(const kvr_daemon *daemon, kvr_http_headers heade
         (site.data && !kvr_text_is(site, "same-origin") && !kvr_text_is(site, "none"))) {
         return "a page on another origin may not use the control port";
     }
-    if (daemon->loopback && !daemon->config->no_auth && !is_local_host(host)) {
+    if (control->loopback && !control->no_auth && !is_local_host(host)) {
         return "the Host header must be localhost or an IP address; to use another name, set a "
                "token with --token-file";
     }
     return NULL;
 }
 
-/* A browser adds no bearer token by itself, so with one the origin does not matter. */
-int kvr_access_check(kvr_exchange *exchange) {
-    kvr_daemon *daemon = exchange->daemon;
-    kvr_http_headers headers = exchange->request->headers;
-    const char *problem = NULL;
-    if (!daemon->token) {
-        problem = foreign_sign(daemon, headers);
-    } else if (!bears_token(kvr_http_header(headers, "authorization"), daemon->token)) {
-        problem = "send the control port's token, as Authorization: Bearer TOKEN";
-        exchange->headers = "WWW-Authenticate: Bearer\r\n";
+/* NULL, or why not. A browser adds no bearer token by itself, so with one the origin does not
+ * matter. */
+static const char *denial(const kvr_control *control, kvr_http_headers headers) {
+    if (!control->token) {
+        return foreign_sign(control, headers);
     }
-    if (!problem) {
+    return bears_token(kvr_http_header(headers, "authorization"), control->token)
+               ? NULL
+               : "send the control port's token, as Authorization: Bearer TOKEN";
+}
+
+bool kvr_access_allows(const kvr_control *control, kvr_http_headers headers) {
+    return !denial(control, headers);
+}
+
+int kvr_access_check(kvr_control_call *call) {
+    kvr_control *control = call->control;
+    const char *reason = denial(control, call->request->headers);
+    if (!reason) {
         return 0;
     }
-    daemon->denied[daemon->token ? KVR_DENIED_TOKEN : KVR_DENIED_ORIGIN]++;
-    kvr_log_limited(&daemon->denials, exchange->now_s, KVR_LOG_WARN, "denied a request: %s",
-                    problem);
-    return kvr_refuse(exchange, daemon->token ? 401 : 403, "%s", problem);
+    call->headers = control->token ? "WWW-Authenticate: Bearer\r\n" : NULL;
+    control->denied[control->token ? KVR_DENIED_TOKEN : KVR_DENIED_ORIGIN]++;
+    kvr_log_limited(&control->denials, call->now_s, KVR_LOG_WARN, "denied a request: %s", reason);
+    return kvr_refuse(call, control->token ? 401 : 403, "%s", reason);
 }

@@ -56,26 +56,25 @@ static void drop_if_empty(kvr_text *text) {
     text->data = text->size > 0 ? text->data : NULL;
 }
 
-int kvr_body_read(kvr_exchange *exchange, kvr_body_kind kind, kvr_body *body) {
+int kvr_body_read(kvr_control_call *call, kvr_body_kind kind, kvr_body *body) {
     kvr_json json;
-    kvr_json_start(&json, exchange->request->body);
+    kvr_json_start(&json, call->request->body);
     kvr_json_object(&json);
     for (kvr_text name; kvr_json_member(&json, &name);) {
         if (!kvr_json_null(&json)) {
-            read_field(&json, name, kind, &exchange->daemon->scratch, body);
+            read_field(&json, name, kind, &call->control->scratch, body);
         }
     }
-    int refusal = kvr_finish_body(exchange, &json);
+    int refusal = kvr_finish_body(call, &json);
     if (refusal) {
         return refusal;
     }
     if (!body->has_prompt || !body->request.model.data) {
         const char *prompt = kind == KVR_BODY_HASHES ? "block_hashes" : "token_ids";
-        return kvr_refuse(exchange, 422, "%s: missing", body->has_prompt ? "model_name" : prompt);
+        return kvr_refuse(call, 422, "%s: missing", body->has_prompt ? "model_name" : prompt);
     }
     if (kind == KVR_BODY_HASHES && body->request.prompt.cache_salt.data) {
-        return kvr_refuse(exchange, 400,
-                          "cache_salt: the salt is inside block_hashes; leave it out");
+        return kvr_refuse(call, 400, "cache_salt: the salt is inside block_hashes; leave it out");
     }
     drop_if_empty(&body->request.routing_group);
     drop_if_empty(&body->request.prompt.lora_name);

@@ -3,21 +3,21 @@
 #include <stdlib.h>
 
 #include "core/base/text.h"
-#include "core/base/timer.h"
+#include "io/loop/task.h"
 
 /* About a fifth of a millisecond of writing. */
 enum { SLICE_BYTES = 64 << 10, SLICE_INSTANCES = 1024 };
 
 /* A listing that did not fit in its first slice. */
 typedef struct {
-    kvr_cursor cursor;
+    kvr_listing cursor;
     kvr_slice_fn write;
     kvr_http_call *call;
-    struct event *timer;
+    kvr_task task;
 } stream;
 
-bool kvr_cursor_walk(kvr_cursor *cursor, const kvr_buf *out, kvr_entry_fn write, void *context) {
-    const kvr_fleet *fleet = cursor->daemon->fleet;
+bool kvr_listing_walk(kvr_listing *cursor, const kvr_buf *out, kvr_entry_fn write, void *context) {
+    const kvr_fleet *fleet = cursor->control->fleet;
     size_t first = kvr_fleet_position(fleet, cursor->next_id);
     for (size_t at = first; at < kvr_fleet_count(fleet); at++) {
         if (out->size >= SLICE_BYTES || at - first == SLICE_INSTANCES) {
@@ -35,18 +35,18 @@ static void free_stream(void *context) {
     for (size_t i = 0; i < KVR_COUNT(listing->cursor.filters); i++) {
         free((void *)listing->cursor.filters[i].data);
     }
-    kvr_event_free(listing->timer);
+    kvr_task_cancel(&listing->task);
     free(listing);
 }
 
 static void go_on(void *context) {
-    kvr_timer_set(((stream *)context)->timer, 0);
+    kvr_task_wake(&((stream *)context)->task);
 }
 
-static void on_turn(evutil_socket_t fd, short what, void *context) {
-    (void)fd, (void)what;
+static bool send_slice(void *context, double now_s) {
+    (void)now_s;
     stream *listing = context;
-    kvr_buf *out = &listing->cursor.daemon->scratch.reply;
+    kvr_buf *out = &listing->cursor.control->scratch.reply;
     kvr_buf_clear(out);
     bool more = listing->write(&listing->cursor, out);
     if (out->failed) {
@@ -55,18 +55,22 @@ static void on_turn(evutil_socket_t fd, short what, void *context) {
     } else if (!more) {
         kvr_http_end(listing->call, kvr_buf_text(out));
         free_stream(listing);
-    } else if (kvr_http_send(listing->call, kvr_buf_text(out))) {
-        go_on(listing);
+    } else {
+        return kvr_http_send(listing->call, kvr_buf_text(out));
     }
+    return false;
 }
 
-static stream *new_stream(kvr_http_call *call, kvr_cursor cursor, kvr_slice_fn write) {
+static stream *new_stream(kvr_http_call *call, kvr_listing cursor, kvr_slice_fn write) {
     stream *listing = malloc(sizeof *listing);
     if (!listing) {
         return NULL;
     }
-    *listing = (stream){cursor, write, call, evtimer_new(cursor.daemon->base, on_turn, listing)};
-    bool ok = listing->timer != NULL;
+    *listing = (stream){cursor,
+                        write,
+                        call,
+                        {.base = cursor.control->base, .work = send_slice, .context = listing}};
+    bool ok = true;
     for (size_t i = 0; i < KVR_COUNT(cursor.filters); i++) {
         if (cursor.filters[i].data) {
             listing->cursor.filters[i].data = kvr_text_dup(cursor.filters[i]);
@@ -80,20 +84,20 @@ static stream *new_stream(kvr_http_call *call, kvr_cursor cursor, kvr_slice_fn w
     return listing;
 }
 
-int kvr_serve_listing(kvr_exchange *exchange, kvr_cursor cursor, kvr_slice_fn write) {
-    cursor.daemon = exchange->daemon;
-    if (!write(&cursor, exchange->out) || exchange->out->failed) {
+int kvr_serve_listing(kvr_control_call *call, kvr_listing cursor, kvr_slice_fn write) {
+    cursor.control = call->control;
+    if (!write(&cursor, call->out) || call->out->failed) {
         return 200;
     }
-    stream *listing = new_stream(exchange->call, cursor, write);
+    stream *listing = new_stream(call->call, cursor, write);
     if (!listing) {
-        return kvr_refuse(exchange, 503, "out of memory");
+        return kvr_refuse(call, 503, "out of memory");
     }
-    kvr_http_watch(exchange->call, (kvr_http_watcher){free_stream, go_on, listing});
+    kvr_http_watch(call->call, (kvr_http_watcher){free_stream, go_on, listing});
     kvr_http_reply reply = {
-        .status = 200, .content_type = exchange->content_type, .body = kvr_buf_text(exchange->out)};
-    exchange->replies[reply.status / 100]++;
-    if (kvr_http_begin(exchange->call, &reply)) {
+        .status = 200, .content_type = call->content_type, .body = kvr_buf_text(call->out)};
+    call->replies[reply.status / 100]++;
+    if (kvr_http_begin(call->call, &reply)) {
         go_on(listing);
     }
     return KVR_ANSWERED;

@@ -4,20 +4,20 @@
 #include "ports/control/handlers.h"
 
 /* Reads a body that has a registration's fields. Returns 0, or the status of the refusal. */
-static int read_spec(kvr_exchange *exchange, kvr_spec *spec) {
+static int read_spec(kvr_control_call *call, kvr_spec *spec) {
     kvr_error error;
-    kvr_status status = kvr_spec_read_json(spec, exchange->request->body, &error);
+    kvr_status status = kvr_spec_read_json(spec, call->request->body, &error);
     if (status == KVR_OK) {
         return 0;
     }
     int code = status == KVR_EIO ? 400 : status == KVR_ENOMEM ? 503 : 422;
-    return kvr_refuse(exchange, code, "%s", error.message);
+    return kvr_refuse(call, code, "%s", error.message);
 }
 
-static int with_spec(kvr_exchange *exchange, int (*serve)(kvr_exchange *, const kvr_spec *)) {
+static int with_spec(kvr_control_call *call, int (*serve)(kvr_control_call *, const kvr_spec *)) {
     kvr_spec spec = {.origin = KVR_ORIGIN_API};
-    int status = read_spec(exchange, &spec);
-    status = status ? status : serve(exchange, &spec);
+    int status = read_spec(call, &spec);
+    status = status ? status : serve(call, &spec);
     kvr_spec_free(&spec);
     return status;
 }
@@ -37,26 +37,25 @@ static int failure_code(kvr_status status) {
     }
 }
 
-static int add(kvr_exchange *exchange, const kvr_spec *spec) {
+static int add(kvr_control_call *call, const kvr_spec *spec) {
     if (spec->key_file) { /* or a caller could have any file sent to any address */
-        return kvr_refuse(exchange, 400, "key_file: only a flag or the configuration may name one");
+        return kvr_refuse(call, 400, "key_file: only a flag or the configuration may name one");
     }
     kvr_error error;
-    kvr_status status = kvr_fleet_add(exchange->daemon->fleet, spec, &error);
+    kvr_status status = kvr_fleet_add(call->control->fleet, spec, &error);
     if (status != KVR_OK) {
-        return kvr_refuse(exchange, failure_code(status), "%s", error.message);
+        return kvr_refuse(call, failure_code(status), "%s", error.message);
     }
-    const kvr_instance *instance =
-        kvr_fleet_find(exchange->daemon->fleet, kvr_spec_instance_id(spec));
+    const kvr_instance *instance = kvr_fleet_find(call->control->fleet, kvr_spec_instance_id(spec));
     kvr_log(KVR_LOG_INFO, "worker %s rank %" PRIu32 " was registered", instance->name,
             spec->dp_rank);
-    kvr_buf *out = exchange->out;
+    kvr_buf *out = call->out;
     kvr_json_open(out, '{');
     kvr_json_put_string(kvr_json_key(out, "status"), "ok");
     if (!spec->has_instance_id) {
         kvr_json_put_u64(kvr_json_key(out, "instance_id"), instance->id);
     }
-    if (kvr_spec_find_slip(exchange->request->body, &error)) {
+    if (kvr_spec_find_typo(call->request->body, &error)) {
         kvr_log(KVR_LOG_WARN, "worker %s: %s", instance->name, error.message);
         kvr_json_put_string(kvr_json_key(out, "warning"), error.message);
     }
@@ -64,8 +63,8 @@ static int add(kvr_exchange *exchange, const kvr_spec *spec) {
     return 201;
 }
 
-int kvr_serve_register(kvr_exchange *exchange) {
-    return with_spec(exchange, add);
+int kvr_serve_register(kvr_control_call *call) {
+    return with_spec(call, add);
 }
 
 static kvr_instance *find_by_url(const kvr_fleet *fleet, const char *url) {
@@ -78,10 +77,10 @@ static kvr_instance *find_by_url(const kvr_fleet *fleet, const char *url) {
 }
 
 /* The instance that a body names, by id or by URL. If there is none, it writes the refusal. */
-static kvr_instance *find_target(kvr_exchange *exchange, const kvr_spec *named, int *refusal) {
-    const kvr_fleet *fleet = exchange->daemon->fleet;
+static kvr_instance *find_target(kvr_control_call *call, const kvr_spec *named, int *refusal) {
+    const kvr_fleet *fleet = call->control->fleet;
     if (!named->has_instance_id && !named->url) {
-        *refusal = kvr_refuse(exchange, 422, "instance_id: missing, and there is no url instead");
+        *refusal = kvr_refuse(call, 422, "instance_id: missing, and there is no url instead");
         return NULL;
     }
     kvr_instance *instance = named->has_instance_id ? kvr_fleet_find(fleet, named->instance_id)
@@ -95,41 +94,41 @@ static kvr_instance *find_target(kvr_exchange *exchange, const kvr_spec *named, 
                strcmp(kvr_spec_group(named), instance->routing_group) != 0) {
         field = "instance_id and routing_group";
     }
-    *refusal = field ? kvr_refuse(exchange, 404, "no worker has that %s", field) : 0;
+    *refusal = field ? kvr_refuse(call, 404, "no worker has that %s", field) : 0;
     return field ? NULL : instance;
 }
 
-static int take_away(kvr_exchange *exchange, const kvr_spec *named) {
+static int take_away(kvr_control_call *call, const kvr_spec *named) {
     int refusal;
-    kvr_instance *instance = find_target(exchange, named, &refusal);
+    kvr_instance *instance = find_target(call, named, &refusal);
     if (!instance) {
         return refusal;
     }
     if (!named->has_dp_rank) {
         kvr_log(KVR_LOG_INFO, "worker %s was unregistered", instance->name);
         kvr_fleet_remove(instance);
-        return kvr_accept(exchange, 200);
+        return kvr_accept(call, 200);
     }
-    kvr_member *member = kvr_instance_member(instance, named->dp_rank);
-    if (!member) {
-        return kvr_refuse(exchange, 404, "the worker has no dp_rank %" PRIu32, named->dp_rank);
+    kvr_fleet_rank *rank = kvr_instance_rank(instance, named->dp_rank);
+    if (!rank) {
+        return kvr_refuse(call, 404, "the worker has no dp_rank %" PRIu32, named->dp_rank);
     }
     kvr_log(KVR_LOG_INFO, "worker %s rank %" PRIu32 " was unregistered", instance->name,
-            member->dp_rank);
-    kvr_fleet_remove_member(member);
-    return kvr_accept(exchange, 200);
+            rank->dp_rank);
+    kvr_fleet_remove_rank(rank);
+    return kvr_accept(call, 200);
 }
 
-int kvr_serve_unregister(kvr_exchange *exchange) {
-    return with_spec(exchange, take_away);
+int kvr_serve_unregister(kvr_control_call *call) {
+    return with_spec(call, take_away);
 }
 
-static int set_draining(kvr_exchange *exchange, const kvr_spec *named, bool draining) {
+static int set_draining(kvr_control_call *call, const kvr_spec *named, bool draining) {
     if (named->has_dp_rank) {
-        return kvr_refuse(exchange, 422, "dp_rank: an engine is drained whole; leave it out");
+        return kvr_refuse(call, 422, "dp_rank: an engine is drained whole; leave it out");
     }
     int refusal;
-    kvr_instance *instance = find_target(exchange, named, &refusal);
+    kvr_instance *instance = find_target(call, named, &refusal);
     if (!instance) {
         return refusal;
     }
@@ -139,27 +138,27 @@ static int set_draining(kvr_exchange *exchange, const kvr_spec *named, bool drai
     }
     kvr_instance_drain(instance, draining);
     uint64_t active = 0;
-    for (size_t i = 0; i < instance->members.count; i++) {
+    for (size_t i = 0; i < instance->ranks.count; i++) {
         kvr_worker_info info;
-        kvr_worker_get_info(instance->members.items[i]->worker, &info);
+        kvr_worker_get_info(instance->ranks.items[i]->worker, &info);
         active += info.load.active_requests;
     }
-    kvr_buf_printf(exchange->out, "{\"status\":\"ok\",\"active_requests\":%" PRIu64 "}", active);
+    kvr_buf_printf(call->out, "{\"status\":\"ok\",\"active_requests\":%" PRIu64 "}", active);
     return 200;
 }
 
-static int drain(kvr_exchange *exchange, const kvr_spec *named) {
-    return set_draining(exchange, named, true);
+static int drain(kvr_control_call *call, const kvr_spec *named) {
+    return set_draining(call, named, true);
 }
 
-static int undrain(kvr_exchange *exchange, const kvr_spec *named) {
-    return set_draining(exchange, named, false);
+static int undrain(kvr_control_call *call, const kvr_spec *named) {
+    return set_draining(call, named, false);
 }
 
-int kvr_serve_drain(kvr_exchange *exchange) {
-    return with_spec(exchange, drain);
+int kvr_serve_drain(kvr_control_call *call) {
+    return with_spec(call, drain);
 }
 
-int kvr_serve_undrain(kvr_exchange *exchange) {
-    return with_spec(exchange, undrain);
+int kvr_serve_undrain(kvr_control_call *call) {
+    return with_spec(call, undrain);
 }

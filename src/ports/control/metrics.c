@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "core/base/cut.h"
+#include "fleet/events/source.h"
 #include "fleet/metrics.h"
 #include "ports/control/listing.h"
 
@@ -42,9 +43,10 @@ static void write_events(kvr_prom *prom, const kvr_router_stats *stats) {
             stats->orphan_stores);
 }
 
-static void write_streams(kvr_prom *prom, const kvr_daemon *daemon, const kvr_router_stats *stats) {
+static void write_streams(kvr_prom *prom, const kvr_control *control,
+                          const kvr_router_stats *stats) {
     kvr_stream_counts totals;
-    kvr_source_get_totals(kvr_fleet_sockets(daemon->fleet), &totals);
+    kvr_source_get_totals(kvr_fleet_sockets(control->fleet), &totals);
     counter(prom, "kvroute_batches_total", "Batches applied, replayed ones included.",
             totals.batches);
     counter(prom, "kvroute_batches_replayed_total", "Batches that a replay brought back.",
@@ -56,7 +58,7 @@ static void write_streams(kvr_prom *prom, const kvr_daemon *daemon, const kvr_ro
     labelled(prom, "reason", "repeated", totals.repeated);
     labelled(prom, "reason", "bad_frames", totals.bad_frames);
     labelled(prom, "reason", "undecodable", stats->bad_messages);
-    labelled(prom, "reason", "unknown_sender", daemon->stranger_batches);
+    labelled(prom, "reason", "unknown_sender", control->unknown_sender_batches);
     counter(prom, "kvroute_engine_restarts_total", "Restarts that the event streams showed.",
             totals.restarts);
     counter(prom, "kvroute_stream_losses_total", "Times that lost events emptied a rank.",
@@ -87,14 +89,30 @@ static void write_decisions(kvr_prom *prom, const kvr_router_stats *stats) {
     gauge(prom, "kvroute_reservations", "Open reservations.", stats->reservations);
     counter(prom, "kvroute_reservations_expired_total", "Reservations that nobody released.",
             stats->reservations_expired);
-    kvr_prom_family(prom, "kvroute_policy_errors_total", KVR_COUNTER,
-                    "Calls of a hook that failed, and got the default's answer.");
-    for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
-        labelled(prom, "hook", kvr_hook_name(hook), stats->policy_errors[hook]);
-    }
 }
 
-static void write_shadow(kvr_prom *prom, const kvr_router_stats *stats) {
+static void write_jobs(kvr_prom *prom, const kvr_job_stats *jobs) {
+    gauge(prom, "kvroute_queue_bytes", "The bodies of the requests in the queue.",
+          jobs->held_bytes);
+    counter(prom, "kvroute_queue_holds_total", "Times that a request entered the queue.",
+            jobs->holds);
+    counter(prom, "kvroute_queue_shed_total", "Requests refused at one of the queue's limits.",
+            jobs->shed);
+    gauge(prom, "kvroute_policy_buckets", "Token buckets of kvroute.take.", jobs->buckets);
+    counter(prom, "kvroute_policy_buckets_evicted_total",
+            "Buckets dropped before they had refilled, for lack of room.", jobs->buckets_evicted);
+    counter(prom, "kvroute_policy_slow_total", "Times that the policy was found to be slow.",
+            jobs->slow_policy_warnings);
+}
+
+static void write_shadow(kvr_prom *prom, const kvr_router_stats *stats, const kvr_job_stats *jobs) {
+    counter(prom, "kvroute_shadow_holds_total", "Requests that the shadow policy would have held.",
+            jobs->shadow_holds);
+    kvr_prom_family(prom, "kvroute_shadow_refusals_total", KVR_COUNTER,
+                    "Requests that it would have refused, by reason.");
+    for (uint32_t i = 0; i < jobs->shadow_refusal_count; i++) {
+        labelled(prom, "reason", jobs->shadow_refusals[i].reason, jobs->shadow_refusals[i].count);
+    }
     counter(prom, "kvroute_shadow_decisions_total", "Requests that the shadow policy also scored.",
             stats->shadow_decisions);
     counter(prom, "kvroute_shadow_disagreements_total", "Those for which it chose otherwise.",
@@ -105,7 +123,14 @@ static void write_shadow(kvr_prom *prom, const kvr_router_stats *stats) {
     labelled(prom, "policy", "shadow", stats->shadow_cached_tokens);
 }
 
-static void write_policy(kvr_prom *prom, kvr_policy *policy) {
+static void write_policy(kvr_prom *prom, kvr_router *router) {
+    kvr_policy *policy = kvr_router_policy(router);
+    kvr_hook_info hook;
+    kvr_prom_family(prom, "kvroute_policy_errors_total", KVR_COUNTER,
+                    "Calls of a hook that failed.");
+    for (uint32_t i = 0; kvr_policy_get_hook(policy, i, &hook); i++) {
+        labelled(prom, "hook", hook.name, kvr_router_hook_errors(router, i));
+    }
     kvr_policy_info info;
     kvr_policy_get_info(policy, &info);
     kvr_prom_family(prom, "kvroute_policy_info", KVR_GAUGE, "The running policy.");
@@ -113,8 +138,8 @@ static void write_policy(kvr_prom *prom, kvr_policy *policy) {
     gauge(prom, "kvroute_policy_memory_bytes", "The policy's memory.", info.memory_bytes);
     kvr_prom_family(prom, "kvroute_policy_hook_set_aside", KVR_GAUGE,
                     "1 while a runaway hook is replaced by the default.");
-    for (kvr_hook hook = 0; hook < KVR_HOOK_COUNT; hook++) {
-        labelled(prom, "hook", kvr_hook_name(hook), info.set_aside[hook]);
+    for (uint32_t i = 0; kvr_policy_get_hook(policy, i, &hook); i++) {
+        labelled(prom, "hook", hook.name, hook.set_aside);
     }
     kvr_prom_family(prom, "kvroute_policy_custom_total", KVR_COUNTER,
                     "What the policy counts for itself, since it was loaded.");
@@ -133,33 +158,39 @@ static void find_place(const char *error, char *place, size_t room) {
     snprintf(place, room, "%.*s", digits > 0 ? (int)(colon + 1 + digits - start) : 0, start);
 }
 
-static void write_reloads(kvr_prom *prom, const kvr_daemon *daemon) {
-    static const char *const families[] = {"kvroute_policy_reloads_total",
-                                           "kvroute_shadow_reloads_total",
-                                           "kvroute_config_reloads_total"};
-    static const char *const subjects[] = {"policy", "shadow", "config"};
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        kvr_prom_family(prom, families[subject], KVR_COUNTER, "Reloads, by result.");
-        labelled(prom, "result", "ok", daemon->reloads[subject].successes);
-        labelled(prom, "result", "error", daemon->reloads[subject].failures);
+static void write_reloads(kvr_prom *prom, const kvr_control *control) {
+    static const char *const families[] = {
+        "kvroute_policy_reloads_total", "kvroute_shadow_reloads_total",
+        "kvroute_config_reloads_total", "kvroute_keys_reloads_total"};
+    static const char *const targets[] = {"policy", "shadow", "config", "keys"};
+    for (kvr_reload_target target = 0; target < KVR_RELOAD_TARGET_COUNT; target++) {
+        kvr_prom_family(prom, families[target], KVR_COUNTER, "Reloads, by result.");
+        labelled(prom, "result", "ok", control->reloads[target].successes);
+        labelled(prom, "result", "error", control->reloads[target].failures);
     }
     kvr_prom_family(prom, "kvroute_reload_failed", KVR_GAUGE,
-                    "1 while the files have a mistake, with its file and line.");
-    for (kvr_subject subject = 0; subject < KVR_WATCH_COUNT; subject++) {
-        const char *error = daemon->reloads[subject].error.message;
+                    "1 while the files have an error, with its file and line.");
+    for (kvr_reload_target target = 0; target < KVR_RELOAD_TARGET_COUNT; target++) {
+        const char *error = control->reloads[target].error.message;
         char place[128];
         find_place(error, place, sizeof place);
-        kvr_prom_sample(prom, KVR_LABELS("subject", subjects[subject], "place", place),
+        kvr_prom_sample(prom, KVR_LABELS("subject", targets[target], "place", place),
                         *error != '\0');
     }
 }
 
-static void write_ports(kvr_prom *prom, const kvr_daemon *daemon) {
-    const char *const ports[] = {"control", "proxy"};
-    const kvr_http_server_stats *stats[] = {
-        kvr_http_server_get_stats(daemon->control),
-        daemon->proxy ? kvr_http_server_get_stats(kvr_proxy_server(daemon->proxy)) : NULL};
-    size_t count = daemon->proxy ? 2 : 1;
+static void write_ports(kvr_prom *prom, const kvr_control *control) {
+    const char *const names[] = {"control", "proxy", "hook"};
+    const kvr_http_server *const servers[] = {control->server, control->proxy, control->hook};
+    const char *ports[KVR_COUNT(servers)];
+    const kvr_http_server_stats *stats[KVR_COUNT(servers)];
+    size_t count = 0;
+    for (size_t i = 0; i < KVR_COUNT(servers); i++) {
+        if (servers[i]) {
+            ports[count] = names[i];
+            stats[count++] = kvr_http_server_get_stats(servers[i]);
+        }
+    }
     kvr_prom_family(prom, "kvroute_http_connections", KVR_GAUGE, "Open client connections.");
     for (size_t i = 0; i < count; i++) {
         labelled(prom, "port", ports[i], stats[i]->connections);
@@ -179,11 +210,11 @@ static void write_ports(kvr_prom *prom, const kvr_daemon *daemon) {
     }
 }
 
-static void write_process(kvr_prom *prom, const kvr_daemon *daemon, double now_s) {
+static void write_process(kvr_prom *prom, const kvr_control *control, double now_s) {
     kvr_prom_family(prom, "kvroute_build_info", KVR_GAUGE, "The version of kvroute.");
     labelled(prom, "version", kvr_version(), 1);
     kvr_prom_single(prom, "kvroute_uptime_seconds", KVR_GAUGE, "Time since the start.",
-                    now_s - daemon->started_s);
+                    now_s - control->started_s);
     kvr_prom_single(prom, "process_cpu_seconds_total", KVR_COUNTER, "CPU time of all threads.",
                     (double)clock() / CLOCKS_PER_SEC);
     kvr_buf statm = {0};
@@ -199,38 +230,43 @@ static void write_process(kvr_prom *prom, const kvr_daemon *daemon, double now_s
     kvr_buf_free(&statm);
 }
 
-static void write_totals(kvr_prom *prom, kvr_daemon *daemon, double now_s) {
+static void write_totals(kvr_prom *prom, kvr_control *control, double now_s) {
     kvr_router_stats stats;
-    kvr_router_get_stats(daemon->router, &stats);
+    kvr_router_get_stats(control->router, &stats);
     write_events(prom, &stats);
-    write_streams(prom, daemon, &stats);
+    write_streams(prom, control, &stats);
     write_index(prom, &stats);
     write_decisions(prom, &stats);
-    if (daemon->config->shadow) {
-        write_shadow(prom, &stats);
+    kvr_job_stats jobs;
+    kvr_router_get_job_stats(control->router, &jobs);
+    write_jobs(prom, &jobs);
+    if (control->reloads[KVR_RELOAD_SHADOW].path) {
+        write_shadow(prom, &stats, &jobs);
     }
-    write_policy(prom, kvr_router_policy(daemon->router));
-    write_reloads(prom, daemon);
-    write_ports(prom, daemon);
-    kvr_control_write_metrics(daemon, prom);
-    write_process(prom, daemon, now_s);
-    kvr_stalls_write_metrics(&daemon->stalls, prom);
-    kvr_replica_write_metrics(daemon->replica, prom);
-    kvr_discovery_write_metrics(daemon->discovery, prom);
-    if (daemon->proxy) {
-        kvr_proxy_write_totals(daemon->proxy, prom);
+    write_policy(prom, control->router);
+    write_reloads(prom, control);
+    write_ports(prom, control);
+    kvr_control_write_metrics(control, prom);
+    write_process(prom, control, now_s);
+    control->write_metrics(control->owner, prom);
+    kvr_request_metrics_write(control->request_metrics, kvr_decisions_open(control->decisions),
+                              prom);
+    kvr_replica_write_metrics(control->replica, prom);
+    kvr_discovery_write_metrics(control->discovery, prom);
+    if (control->sees_replies) {
+        kvr_dispatch_write_totals(control->dispatch, prom);
     }
-    kvr_fleet_write_metrics(daemon->fleet, prom);
+    kvr_fleet_write_metrics(control->fleet, prom);
 }
 
 /* NULL past the last. */
-static const kvr_instance_family *family_at(const kvr_daemon *daemon, size_t position) {
+static const kvr_instance_family *family_at(const kvr_control *control, size_t position) {
     if (position < kvr_fleet_families.count) {
         return &kvr_fleet_families.items[position];
     }
     position -= kvr_fleet_families.count;
-    return daemon->proxy && position < kvr_proxy_families.count
-               ? &kvr_proxy_families.items[position]
+    return control->sees_replies && position < kvr_dispatch_families.count
+               ? &kvr_dispatch_families.items[position]
                : NULL;
 }
 
@@ -244,14 +280,14 @@ static void write_samples(void *context, const kvr_instance *instance) {
     of->family->write(&of->prom, instance);
 }
 
-static bool write_slice(kvr_cursor *cursor, kvr_buf *out) {
-    for (const kvr_instance_family *family; (family = family_at(cursor->daemon, cursor->section));
+static bool write_slice(kvr_listing *cursor, kvr_buf *out) {
+    for (const kvr_instance_family *family; (family = family_at(cursor->control, cursor->section));
          cursor->section++) {
         samples of = {{out, family->name}, family};
         if (!cursor->begun) {
             kvr_prom_family(&of.prom, family->name, family->type, family->help);
         }
-        cursor->begun = kvr_cursor_walk(cursor, out, write_samples, &of);
+        cursor->begun = kvr_listing_walk(cursor, out, write_samples, &of);
         if (cursor->begun) {
             return true;
         }
@@ -259,8 +295,8 @@ static bool write_slice(kvr_cursor *cursor, kvr_buf *out) {
     return false;
 }
 
-int kvr_serve_metrics(kvr_exchange *exchange) {
-    exchange->content_type = "text/plain; version=0.0.4; charset=utf-8";
-    write_totals(&(kvr_prom){.out = exchange->out}, exchange->daemon, exchange->now_s);
-    return kvr_serve_listing(exchange, (kvr_cursor){0}, write_slice);
+int kvr_serve_metrics(kvr_control_call *call) {
+    call->content_type = "text/plain; version=0.0.4; charset=utf-8";
+    write_totals(&(kvr_prom){.out = call->out}, call->control, call->now_s);
+    return kvr_serve_listing(call, (kvr_listing){0}, write_slice);
 }

@@ -1,26 +1,26 @@
-/* The three routes that take a prompt. Their successes allocate nothing and call no printf. */
+/* The two routes that report hits. Their successes allocate nothing and call no printf. */
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "ports/control/body.h"
 
-static int refuse_status(kvr_exchange *exchange, const kvr_request *request, kvr_status status) {
+int kvr_refuse_for_router(kvr_control_call *call, const kvr_request *request, kvr_status status) {
     kvr_text group = request->routing_group.data ? request->routing_group : kvr_text_of("default");
     switch (status) {
     case KVR_ENOTFOUND:
-        return kvr_refuse(exchange, 404, "no worker has model_name '%.*s' and routing_group '%.*s'",
+        return kvr_refuse(call, 404, "no worker has model_name '%.*s' and routing_group '%.*s'",
                           KVR_TEXT_ARG(request->model), KVR_TEXT_ARG(group));
     case KVR_EUNAVAILABLE:
-        return kvr_refuse(exchange, 503, "every worker of model_name '%.*s' is down or draining",
+        return kvr_refuse(call, 503, "every worker of model_name '%.*s' is down or draining",
                           KVR_TEXT_ARG(request->model));
     case KVR_ELIMIT:
         if (request->reserve) {
-            return kvr_refuse(exchange, 429,
+            return kvr_refuse(call, 429,
                               "reserve: as many are open as `max_reservations` allows; release "
                               "each with DELETE /reservations/{id}");
         }
-        return kvr_refuse(exchange, 413, "the prompt is too long");
+        return kvr_refuse(call, 413, "the prompt is too long");
     default:
-        return kvr_refuse(exchange, 503, "%s", kvr_status_name(status));
+        return kvr_refuse(call, 503, "%s", kvr_status_name(status));
     }
 }
 
@@ -87,99 +87,26 @@ static void write_overlaps(kvr_buf *out, const kvr_overlap *overlaps, uint32_t c
     kvr_buf_puts(out, "}}");
 }
 
-static int serve_overlaps(kvr_exchange *exchange, kvr_body_kind kind) {
+static int serve_overlaps(kvr_control_call *call, kvr_body_kind kind) {
     kvr_body body = {0};
-    int refusal = kvr_body_read(exchange, kind, &body);
+    int refusal = kvr_body_read(call, kind, &body);
     if (refusal) {
         return refusal;
     }
     const kvr_overlap *overlaps;
     uint32_t count;
-    kvr_status status =
-        kvr_router_query(exchange->daemon->router, &body.request, &overlaps, &count);
+    kvr_status status = kvr_router_query(call->control->router, &body.request, &overlaps, &count);
     if (status != KVR_OK) {
-        return refuse_status(exchange, &body.request, status);
+        return kvr_refuse_for_router(call, &body.request, status);
     }
-    write_overlaps(exchange->out, overlaps, count);
+    write_overlaps(call->out, overlaps, count);
     return 200;
 }
 
-int kvr_serve_query(kvr_exchange *exchange) {
-    return serve_overlaps(exchange, KVR_BODY_QUERY);
+int kvr_serve_query(kvr_control_call *call) {
+    return serve_overlaps(call, KVR_BODY_QUERY);
 }
 
-int kvr_serve_query_by_hash(kvr_exchange *exchange) {
-    return serve_overlaps(exchange, KVR_BODY_HASHES);
-}
-
-/* A policy sees the request's headers, except the one that holds the control port's token. */
-static uint32_t public_headers(kvr_http_headers headers, kvr_pair shown[KVR_HTTP_MAX_HEADERS]) {
-    uint32_t count = 0;
-    for (uint32_t i = 0; i < headers.count; i++) {
-        if (!kvr_text_is_nocase(headers.items[i].name, "authorization")) {
-            shown[count++] = headers.items[i];
-        }
-    }
-    return count;
-}
-
-static void write_choice(kvr_buf *out, const kvr_fleet *fleet, const kvr_decision *decision) {
-    const kvr_candidate *chosen = decision->chosen;
-    const kvr_instance *instance = kvr_fleet_find(fleet, chosen->instance_id);
-    kvr_json_put_u64(kvr_json_key(out, "instance_id"), chosen->instance_id);
-    kvr_json_put_u64(kvr_json_key(out, "dp_rank"), chosen->dp_rank);
-    kvr_json_put_string(kvr_json_key(out, "url"), instance ? instance->url : NULL);
-    kvr_json_put_double(kvr_json_key(out, "score"), chosen->score);
-    kvr_json_put_u64(kvr_json_key(out, "cached_tokens"), (uint64_t)chosen->cached_tokens);
-    kvr_json_put_u64(kvr_json_key(out, "guessed_tokens"), (uint64_t)chosen->guessed_tokens);
-    if (decision->reservation_id != 0) {
-        char id[KVR_DECISION_ID_BYTES];
-        kvr_decision_id_format(decision->reservation_id, id);
-        kvr_json_put_string(kvr_json_key(out, "reservation_id"), id);
-    }
-}
-
-static void write_refusal(kvr_buf *out, const kvr_decision *decision) {
-    kvr_error error;
-    kvr_error_set(&error, "the policy chose no worker: %s",
-                  decision->refusal ? decision->refusal : "it gave no reason");
-    kvr_json_put_string(kvr_json_key(out, "error"), error.message);
-    kvr_json_put_string(kvr_json_key(out, "refusal"), decision->refusal);
-}
-
-int kvr_serve_route(kvr_exchange *exchange) {
-    kvr_daemon *daemon = exchange->daemon;
-    kvr_body body = {0};
-    int refusal = kvr_body_read(exchange, KVR_BODY_ROUTE, &body);
-    if (refusal) {
-        return refusal;
-    }
-    kvr_pair headers[KVR_HTTP_MAX_HEADERS];
-    body.request.headers = headers;
-    body.request.header_count = public_headers(exchange->request->headers, headers);
-    kvr_decision decision;
-    kvr_status status = kvr_router_route(daemon->router, &body.request, &decision);
-    if (status != KVR_OK && status != KVR_EREFUSED) {
-        return refuse_status(exchange, &body.request, status);
-    }
-    const kvr_record *record =
-        kvr_decisions_add(daemon->decisions, "route", exchange->now_s, &body.request, &decision);
-    char id[KVR_DECISION_ID_BYTES];
-    kvr_decision_id_format(record->id, id);
-    kvr_buf *out = exchange->out;
-    kvr_json_open(out, '{');
-    if (status == KVR_OK) {
-        write_choice(out, daemon->fleet, &decision);
-    } else {
-        write_refusal(out, &decision);
-    }
-    kvr_json_put_string(kvr_json_key(out, "policy_version"), decision.policy_version);
-    kvr_json_put_string(kvr_json_key(out, "decision_id"), id);
-    if (body.explain) {
-        kvr_json_put_u64(kvr_json_key(out, "prompt_tokens"), decision.prompt_tokens);
-        kvr_json_put_u64(kvr_json_key(out, "common_tokens"), decision.common_tokens);
-        kvr_write_candidates(daemon->fleet, record, out);
-    }
-    kvr_json_close(out, '}');
-    return status == KVR_OK ? 200 : 503;
+int kvr_serve_query_by_hash(kvr_control_call *call) {
+    return serve_overlaps(call, KVR_BODY_HASHES);
 }

@@ -1,200 +1,158 @@
-/* proxy.c: the port, the routes that it answers itself, and upkeep. */
 #include "ports/proxy/proxy.h"
 
-#include <event2/http.h>
+#include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "core/base/array.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "core/base/timer.h"
-#include "ports/proxy/exchange.h"
+#include "dispatch/errors.h"
+#include "io/loop/cpus.h"
+#include "ports/proxy/call.h"
 
-enum { TOKEN_MEMORY_BYTES = 16 << 20, RESPONSE_MEMORY_BYTES = 32 << 20 };
+enum { SWEEP_S = 30, DEFAULT_PREAMBLE_S = 5, MOST_DEFAULT_THREADS = 16 };
 
-static const double UPKEEP_S = 0.5;
-static const char MODELS[] = "/v1/models";
-
-/* ---- Routes ---- */
-
-static void respond_json(kvr_http_call *call, const char *headers, kvr_text body) {
-    kvr_http_respond(call, &(kvr_http_reply){.status = 200,
-                                             .content_type = "application/json",
-                                             .headers = kvr_text_of(headers),
-                                             .body = body});
-}
-
-static bool write_one_model(kvr_proxy *proxy, kvr_text escaped, kvr_buf *out) {
-    char *copy = kvr_text_dup(escaped);
-    size_t size;
-    char *name = copy ? evhttp_uridecode(copy, 0, &size) : NULL;
-    bool found = name && kvr_catalog_write_model(&proxy->catalog, (kvr_text){name, size}, out);
-    free(copy);
-    free(name);
-    return found;
-}
-
-/* A browser sends a key to another origin only once a preflight has allowed it, and an engine has
- * answered that. So the engines' own choice of origins holds here too. */
-static const char *cross_origin_headers(const kvr_http_request *request) {
-    bool was_cleared = kvr_http_header(request->headers, "origin").data &&
-                       kvr_http_header(request->headers, "authorization").data;
-    return was_cleared ? "Access-Control-Allow-Origin: *\r\nCache-Control: no-store\r\n" : NULL;
-}
-
-static void list_models(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_request *request) {
-    kvr_text path = request->path;
-    kvr_buf body = {0};
-    bool found = true;
-    body.failed = !kvr_catalog_update(&proxy->catalog);
-    if (path.size > sizeof MODELS) {
-        found = write_one_model(
-            proxy, (kvr_text){path.data + sizeof MODELS, path.size - sizeof MODELS}, &body);
+static void on_request(void *context, kvr_http_call *http, const kvr_http_request *request) {
+    if (kvr_text_is(request->path, "/health") && kvr_request_only_reads(request)) {
+        kvr_http_respond(http, &(kvr_http_reply){.status = 200,
+                                                 .content_type = "application/json",
+                                                 .body = kvr_text_of("{\"status\":\"ok\"}")});
     } else {
-        kvr_catalog_write_models(&proxy->catalog, &body);
-    }
-    if (body.failed) {
-        kvr_proxy_refuse(proxy, call, KVR_FAULT_OVERLOADED, (kvr_text){0}, "out of memory");
-    } else if (!found) {
-        kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_MODEL, (kvr_text){0},
-                         "no worker serves that model; GET /v1/models lists them");
-    } else {
-        respond_json(call, cross_origin_headers(request), kvr_buf_text(&body));
-    }
-    kvr_buf_free(&body);
-}
-
-static void refuse_method(kvr_proxy *proxy, kvr_http_call *call, const char *allowed) {
-    kvr_proxy_refuse(proxy, call, KVR_FAULT_WRONG_METHOD, kvr_text_of(allowed),
-                     "this path does not take that method; see the Allow header");
-}
-
-static void answer_here(kvr_proxy *proxy, kvr_http_call *call, const kvr_http_request *request) {
-    bool is_health = kvr_text_is(request->path, "/health");
-    bool is_models =
-        kvr_text_is(request->path, MODELS) || kvr_text_starts(request->path, "/v1/models/");
-    if (!is_health && !is_models) {
-        kvr_proxy_refuse(proxy, call, KVR_FAULT_UNKNOWN_PATH, (kvr_text){0},
-                         "this port forwards only inference routes, such as /v1/chat/completions");
-    } else if (strcmp(request->method, "GET") != 0 && strcmp(request->method, "HEAD") != 0) {
-        refuse_method(proxy, call, "Allow: GET, HEAD\r\n");
-    } else if (is_health) {
-        respond_json(call, NULL, kvr_text_of("{\"status\":\"ok\"}"));
-    } else {
-        list_models(proxy, call, request);
-    }
-}
-
-static void on_request(void *context, kvr_http_call *call, const kvr_http_request *request) {
-    static const kvr_path preflight = {MODELS, KVR_API_BY_LOAD, NULL};
-    kvr_proxy *proxy = context;
-    kvr_text response_id = {0};
-    const kvr_path *path =
-        kvr_text_is(request->path, MODELS) && strcmp(request->method, "OPTIONS") == 0
-            ? &preflight
-            : kvr_path_find(request->path, &response_id);
-    if (!path) {
-        answer_here(proxy, call, request);
-    } else if (!kvr_path_allows(path, request->method)) {
-        refuse_method(proxy, call,
-                      path->api == KVR_API_STORED ? "Allow: GET, POST, DELETE\r\n"
-                                                  : "Allow: POST\r\n");
-    } else {
-        kvr_exchange_start(proxy, call, request, path, response_id);
+        kvr_proxy_call_start(context, http, request);
     }
 }
 
 static void write_error(kvr_buf *out, int status, const char *message) {
-    kvr_fault_write(out, status, NULL, message);
+    kvr_error_body_write(out, status, NULL, message);
 }
 
-/* ---- Upkeep ---- */
-
-static void on_upkeep(int fd, short what, void *context) {
+static void on_sweep(int fd, short what, void *context) {
     (void)fd, (void)what;
-    kvr_proxy *proxy = context;
-    double now_s = kvr_now_s();
-    for (kvr_link *link = proxy->exchanges.first, *next; link; link = next) {
-        next = link->next;
-        kvr_forward_check(KVR_OWNER(link, kvr_exchange, link), now_s);
-    }
-    if (proxy->recorder) {
-        kvr_recorder_flush(proxy->recorder);
-    }
-    kvr_timer_set(proxy->upkeep, UPKEEP_S);
+    kvr_io_thread *thread = context;
+    kvr_client_pool_sweep(&thread->pool);
+    kvr_timer_set(thread->sweeper, SWEEP_S);
 }
 
-static void on_instance_removing(void *context, kvr_instance *instance) {
-    (void)context;
-    kvr_backend_detach(instance);
+static void set_up(void *context) {
+    kvr_io_thread *thread = context;
+    /* Threads that share a CPU would otherwise preempt each other for every chunk. */
+    if (thread->proxy->options.io_threads > kvr_usable_cpus()) {
+        pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    }
+    thread->sweeper = evtimer_new(thread->pool.base, on_sweep, thread);
+    if (thread->sweeper) {
+        kvr_timer_set(thread->sweeper, SWEEP_S);
+    }
 }
 
-/* ---- Life ---- */
+static void tear_down(void *context) {
+    kvr_io_thread *thread = context;
+    kvr_client_pool_free(&thread->pool);
+    kvr_event_free(thread->sweeper);
+}
 
-static bool set_up(kvr_proxy *proxy, kvr_error *error) {
-    kvr_proxy_options *options = &proxy->options;
-    options->tokenize_s = options->tokenize_s > 0 ? options->tokenize_s : 1;
-    options->http.handler = on_request;
-    options->http.context = proxy;
-    options->http.write_error = write_error;
-    proxy->routing_group = strdup(options->routing_group ? options->routing_group : "default");
-    proxy->catalog = (kvr_catalog){.fleet = options->fleet, .routing_group = proxy->routing_group};
-    proxy->upkeep = evtimer_new(options->base, on_upkeep, proxy);
-    proxy->await_timer = evtimer_new(options->base, kvr_await_poll, proxy);
-    if (!proxy->routing_group || !proxy->upkeep || !proxy->await_timer) {
-        return false;
+static void run_on(kvr_io_thread *thread, void (*function)(void *thread)) {
+    if (thread->mailbox) {
+        kvr_mailbox_call(thread->mailbox, function, thread);
+    } else {
+        function(thread);
     }
-    kvr_timer_set(proxy->upkeep, UPKEEP_S);
-    uint64_t trace_key;
-    evutil_secure_rng_get_bytes(&trace_key, sizeof trace_key);
-    evutil_secure_rng_get_bytes(&proxy->seed, sizeof proxy->seed);
-    if (options->trace_path) {
-        proxy->recorder = kvr_recorder_open(options->trace_path, trace_key, error);
-        if (!proxy->recorder) {
+}
+
+/* The router keeps a CPU for itself, once there are enough for a hand-off to pay. Under a low
+ * `ulimit -n`, the threads' own descriptors must leave most to the clients. */
+static uint32_t default_threads(void) {
+    uint64_t most = KVR_MIN(kvr_descriptors_limit() / 64, (uint64_t)MOST_DEFAULT_THREADS);
+    uint64_t spare_cpus = kvr_usable_cpus() - 1;
+    return (uint32_t)KVR_MAX(KVR_MIN(spare_cpus, most), 1);
+}
+
+static bool start_thread(kvr_proxy *proxy, uint32_t index) {
+    kvr_io_thread *thread = &proxy->threads[index];
+    thread->proxy = proxy;
+    thread->pool.base = proxy->options.base;
+    if (proxy->mailbox) {
+        char name[16];
+        snprintf(name, sizeof name, "kvr-io-%u", index);
+        thread->mailbox = kvr_mailbox_new_thread(name);
+        if (!thread->mailbox) {
             return false;
         }
+        thread->pool.base = kvr_mailbox_base(thread->mailbox);
     }
-    proxy->server = kvr_http_server_new(options->base, &options->http, error);
+    run_on(thread, set_up);
+    return thread->sweeper;
+}
+
+static bool start(kvr_proxy *proxy, kvr_error *error) {
+    const kvr_proxy_options *options = &proxy->options;
+    kvr_http_thread threads[KVR_MAX_IO_THREADS];
+    proxy->mailbox = options->io_threads > 1 ? kvr_mailbox_new(options->base) : NULL;
+    for (uint32_t i = 0; i < options->io_threads; i++) {
+        if ((options->io_threads > 1 && !proxy->mailbox) || !start_thread(proxy, i)) {
+            kvr_error_set(error,
+                          "cannot start %u I/O threads: threads, descriptors or memory ran out",
+                          options->io_threads);
+            return false;
+        }
+        threads[i] = (kvr_http_thread){proxy->threads[i].mailbox, &proxy->threads[i]};
+    }
+    kvr_http_server_options http = options->http;
+    http.handler = on_request;
+    http.write_error = write_error;
+    http.threads = threads;
+    http.thread_count = options->io_threads;
+    proxy->server = kvr_http_server_new(options->base, &http, error);
     return proxy->server;
 }
 
 kvr_proxy *kvr_proxy_new(const kvr_proxy_options *options, kvr_error *error) {
-    kvr_error_set(error, "out of memory");
-    kvr_proxy *proxy = malloc(sizeof *proxy);
+    uint32_t count = options->io_threads > 0 ? options->io_threads : default_threads();
+    count = KVR_MIN(count, (uint32_t)KVR_MAX_IO_THREADS);
+    kvr_proxy *proxy = calloc(1, sizeof *proxy + count * sizeof *proxy->threads);
     if (!proxy) {
+        kvr_error_set(error, "out of memory");
         return NULL;
     }
-    *proxy = (kvr_proxy){.options = *options,
-                         .observer.instance_removing = on_instance_removing,
-                         .tokens.max_bytes = TOKEN_MEMORY_BYTES,
-                         .responses.max_bytes = RESPONSE_MEMORY_BYTES};
-    kvr_fleet_observe(options->fleet, &proxy->observer);
-    if (!set_up(proxy, error)) {
+    proxy->options = *options;
+    proxy->options.io_threads = count;
+    proxy->options.preamble_s = options->preamble_s > 0 ? options->preamble_s : DEFAULT_PREAMBLE_S;
+    if (!start(proxy, error)) {
         kvr_proxy_free(proxy);
         return NULL;
     }
     return proxy;
 }
 
+static void do_nothing(void *context) {
+    (void)context;
+}
+
 void kvr_proxy_free(kvr_proxy *proxy) {
     if (!proxy) {
         return;
     }
-    kvr_fleet *fleet = proxy->options.fleet;
-    kvr_http_server_free(proxy->server);
-    kvr_fleet_unobserve(fleet, &proxy->observer);
-    for (size_t i = 0; i < kvr_fleet_count(fleet); i++) {
-        kvr_backend_detach(kvr_fleet_at(fleet, i));
+    if (proxy->server) {
+        kvr_http_server_close(proxy->server);
     }
-    kvr_event_free(proxy->upkeep);
-    kvr_event_free(proxy->await_timer);
-    kvr_recorder_close(proxy->recorder);
-    kvr_catalog_free(&proxy->catalog);
-    kvr_memo_free(&proxy->tokens);
-    kvr_memo_free(&proxy->responses);
-    kvr_buf_free(&proxy->lines);
-    free(proxy->among.items);
-    free(proxy->routing_group);
+    if (proxy->mailbox) { /* dispatch hears that every client has left, and ends their calls */
+        kvr_mailbox_call(proxy->mailbox, do_nothing, NULL);
+    }
+    for (uint32_t i = 0; i < proxy->options.io_threads; i++) {
+        run_on(&proxy->threads[i], tear_down);
+    }
+    kvr_http_server_free(proxy->server);
+    kvr_mailbox_free(proxy->mailbox);
+    for (uint32_t i = 0; i < proxy->options.io_threads; i++) {
+        kvr_mailbox_free(proxy->threads[i].mailbox);
+    }
     free(proxy);
+}
+
+uint32_t kvr_proxy_io_threads(const kvr_proxy *proxy) {
+    return proxy->options.io_threads;
 }
 
 kvr_http_server *kvr_proxy_server(const kvr_proxy *proxy) {

@@ -1,6 +1,6 @@
 /* chats.h: the demo's made-up conversations, each about a long document of its own. */
-#ifndef KVR_DEMO_CHATS_H
-#define KVR_DEMO_CHATS_H
+#ifndef KVR_SIM_DEMO_CHATS_H
+#define KVR_SIM_DEMO_CHATS_H
 
 #include "core/base/buf.h"
 

@@ -1,6 +1,6 @@
 /* crowd.h: simulated users, who keep the status page alive and give a policy some load to weigh. */
-#ifndef KVR_DEMO_CROWD_H
-#define KVR_DEMO_CROWD_H
+#ifndef KVR_SIM_DEMO_CROWD_H
+#define KVR_SIM_DEMO_CROWD_H
 
 #include "sim/demo/stage.h"
 

@@ -22,7 +22,7 @@ static const kvr_chat CONTRACT = {.document = 3, .turn = 1};
 typedef struct {
     kvr_stage stage;
     kvr_buf body;
-    kvr_ask contract;
+    kvr_mock_request contract;
     int scene;
 } tour;
 
@@ -32,11 +32,13 @@ typedef struct {
     double cpu_tokens;
     double cached_tokens;
     double credit_tokens;
-} standing;
+    double active_requests;
+} candidate_view;
 
 typedef struct {
     int chosen;
-    standing engines[KVR_STAGE_ENGINES];
+    int count; /* of the candidates */
+    candidate_view engines[KVR_STAGE_ENGINES];
 } explanation;
 
 /* The number at a path of member names, which ends with NULL. NaN if there is none. */
@@ -79,41 +81,46 @@ static explanation explain(tour *self, const kvr_tokens *tokens) {
         kvr_text candidate = kvr_json_skip(&json);
         int engine = engine_of(candidate);
         if (engine >= 0) {
-            result.engines[engine] =
-                (standing){NUMBER(candidate, "gpu_tokens"), NUMBER(candidate, "cpu_tokens"),
-                           NUMBER(candidate, "cached_tokens"), NUMBER(candidate, "credit_tokens")};
+            result.count++;
+            result.engines[engine] = (candidate_view){
+                NUMBER(candidate, "gpu_tokens"), NUMBER(candidate, "cpu_tokens"),
+                NUMBER(candidate, "cached_tokens"), NUMBER(candidate, "credit_tokens"),
+                NUMBER(candidate, "active_requests")};
         }
     }
     return result;
 }
 
-static bool is_true(tour *self, const explanation *view, const kvr_ask *ask) {
-    kvr_prompt prompt = kvr_ask_prompt(ask, KVR_STAGE_MODEL);
+static bool is_true(tour *self, const explanation *view, const kvr_mock_request *request) {
+    kvr_prompt prompt = kvr_mock_request_prompt(request, KVR_STAGE_MODEL);
     for (int i = 0; i < KVR_STAGE_ENGINES; i++) {
         kvr_cache_hit truth = kvr_cache_peek(self->stage.engines[i].rank->cache, &prompt);
         if (view->engines[i].gpu_tokens != truth.gpu_tokens ||
-            view->engines[i].cached_tokens != truth.tokens) {
+            view->engines[i].cached_tokens != truth.tokens ||
+            view->engines[i].active_requests != 0) {
             return false;
         }
     }
-    return true;
+    return view->count == KVR_STAGE_ENGINES;
 }
 
-/* Waits for the events that are on their way, and returns the router's view of the request. */
-static explanation settle(tour *self, const kvr_ask *ask) {
-    explanation view = explain(self, &ask->tokens);
+/* Waits until the router has every event, and has closed the books on the last request. Returns its
+ * view of this one. */
+static explanation settle(tour *self, const kvr_mock_request *request) {
+    explanation view = explain(self, &request->tokens);
     for (double began_s = kvr_now_s();
-         !is_true(self, &view, ask) &&
+         !is_true(self, &view, request) &&
          kvr_stage_retry(&self->stage, began_s, "the index agrees with the engines' caches");) {
-        view = explain(self, &ask->tokens);
+        view = explain(self, &request->tokens);
     }
     return view;
 }
 
-static bool read_chat(tour *self, kvr_ask *ask, kvr_chat chat) {
+static bool read_chat(tour *self, kvr_mock_request *request, kvr_chat chat) {
     kvr_chat_write(&self->body, KVR_STAGE_MODEL, chat);
     return kvr_stage_expect(
-        &self->stage, kvr_ask_read(ask, KVR_ASK_CHAT, kvr_buf_text(&self->body), NULL) == KVR_OK,
+        &self->stage,
+        kvr_mock_request_read(request, KVR_MOCK_CHAT, kvr_buf_text(&self->body), NULL) == KVR_OK,
         "the demo's own chats can be read");
 }
 
@@ -121,11 +128,11 @@ static bool read_chat(tour *self, kvr_ask *ask, kvr_chat chat) {
 static int show_chat(tour *self, const char *name, kvr_chat chat) {
     kvr_stage *stage = &self->stage;
     const kvr_stage_reply *reply = &stage->reply;
-    kvr_ask ask = {0};
-    if (read_chat(self, &ask, chat)) {
-        settle(self, &ask);
+    kvr_mock_request request = {0};
+    if (read_chat(self, &request, chat)) {
+        settle(self, &request);
     }
-    kvr_ask_free(&ask);
+    kvr_mock_request_free(&request);
     kvr_chat_write(&self->body, KVR_STAGE_MODEL, chat);
     bool served = kvr_stage_call(stage, &stage->proxy, KVR_CHAT_PATH, kvr_buf_text(&self->body));
     kvr_stage_expect(stage, served && reply->engine >= 0, "the proxy serves a chat");
@@ -136,8 +143,14 @@ static int show_chat(tour *self, const char *name, kvr_chat chat) {
     kvr_screen_line(stage, "   %-5s turn %u → " KVR_BOLD "engine %d  %s %9.0f %9.0f %5.0f ms", name,
                     chat.turn, reply->engine + 1, kvr_screen_bar(cached / total, 0).text,
                     reply->predicted_tokens, cached, reply->elapsed_s * 1e3);
-    kvr_stage_expect(stage, reply->predicted_tokens == cached && (cached > 0) == (chat.turn > 1),
+    double beyond = cached - reply->predicted_tokens; /* a block that the last reply completed */
+    kvr_stage_expect(stage,
+                     beyond >= 0 && beyond <= stage->engines[0].settings.block_size &&
+                         (reply->predicted_tokens > 0) == (chat.turn > 1),
                      "a later turn hits the cache, by as much as the router predicted");
+    kvr_stage_expect(stage,
+                     chat.turn == 1 || kvr_text_starts(kvr_text_of(reply->source), "learned"),
+                     "a later turn is matched by what the router learned");
     return reply->engine;
 }
 
@@ -147,23 +160,42 @@ static void show_affinity(tour *self) {
     kvr_screen_heading(stage, ++self->scene, "Requests go to the engine that holds their prefix");
     kvr_screen_line(stage, "   Three chats, each about a long document, go through the proxy.\n");
     kvr_screen_line(stage, KVR_DIM "%28s%-20s predicted  reported     took", "", "prompt cached");
-    int homes[KVR_COUNT(names)];
-    bool loyal = true;
+    int first_engines[KVR_COUNT(names)];
+    bool returned = true;
     for (uint32_t i = 0; i < KVR_COUNT(names); i++) {
-        homes[i] = show_chat(self, names[i], (kvr_chat){.document = i, .turn = 1});
+        first_engines[i] = show_chat(self, names[i], (kvr_chat){.document = i, .turn = 1});
     }
     for (uint32_t i = KVR_COUNT(names); i-- > 0;) {
-        loyal &= homes[i] == show_chat(self, names[i], (kvr_chat){.document = i, .turn = 2});
+        returned &=
+            first_engines[i] == show_chat(self, names[i], (kvr_chat){.document = i, .turn = 2});
     }
-    kvr_screen_line(stage, KVR_PLAIN);
-    kvr_screen_verify(stage, loyal, "each chat came back to its cache, and every prediction held");
+    kvr_screen_line(stage, KVR_DIM
+                    "\n   A prediction covers earlier prompts. The last reply may add a block.\n");
+    kvr_screen_verify(stage, returned,
+                      "each chat came back to its cache, and every prediction held");
 }
 
-static void show_standings(tour *self, const explanation *view) {
+static void show_learning(tour *self) {
+    kvr_stage *stage = &self->stage;
+    kvr_screen_heading(stage, ++self->scene, "No tokenizer was needed");
+    kvr_screen_line(stage,
+                    "   These engines have no /tokenize route. kvroute tags each request, and the");
+    kvr_screen_line(stage, "   events that echo the tag tell it where that text is cached.\n");
+    show_chat(self, "law", (kvr_chat){.document = 0, .turn = 3});
+    kvr_screen_line(stage, KVR_YELLOW "\n   x-kvroute-tokens: %s\n", stage->reply.source);
+    uint64_t tokenizations = 0;
+    for (int i = 0; i < KVR_STAGE_ENGINES; i++) {
+        tokenizations += kvr_mock_engine_get_stats(stage->engines[i].mock)->tokenizations;
+    }
+    kvr_screen_verify(stage, tokenizations == 0,
+                      "the turn found its cache, and waited for no tokenizer");
+}
+
+static void show_candidates(tour *self, const explanation *view) {
     double total = (double)self->contract.tokens.count;
     kvr_screen_line(&self->stage, KVR_DIM "\n%33s %6s %6s %6s", "", "GPU", "host", "worth");
     for (int i = 0; i < KVR_STAGE_ENGINES; i++) {
-        const standing *it = &view->engines[i];
+        const candidate_view *it = &view->engines[i];
         kvr_screen_line(&self->stage, "   engine %d  %s %6.0f %6.0f %6.0f" KVR_BOLD "%s", i + 1,
                         kvr_screen_bar(it->gpu_tokens / total, it->cpu_tokens / total).text,
                         it->gpu_tokens, it->cpu_tokens, it->credit_tokens,
@@ -173,12 +205,12 @@ static void show_standings(tour *self, const explanation *view) {
 }
 
 static void cache_on(tour *self, int engine, kvr_prompt prompt) {
-    kvr_standin_rank_store(self->stage.engines[engine].rank, &prompt);
-    kvr_standin_rank_end_step(self->stage.engines[engine].rank);
+    kvr_mock_engine_rank_store(self->stage.engines[engine].rank, &prompt, (kvr_text){0});
+    kvr_mock_engine_rank_end_step(self->stage.engines[engine].rank);
 }
 
 static void crowd_gpu(tour *self, int engine) {
-    const kvr_standin_settings *settings = &self->stage.engines[engine].settings;
+    const kvr_mock_engine_settings *settings = &self->stage.engines[engine].settings;
     uint32_t count = settings->blocks * settings->block_size;
     uint32_t *zeros = calloc(count, sizeof *zeros);
     if (kvr_stage_expect(&self->stage, zeros != NULL, "there is memory for a long prompt")) {
@@ -193,14 +225,14 @@ static void show_tiers(tour *self) {
     kvr_screen_line(stage,
                     "   Engines 1 and 2 have read the same contract. Other work then pushes");
     kvr_screen_line(stage, "   it out of engine 1's GPU, into host memory.");
-    kvr_prompt prompt = kvr_ask_prompt(&self->contract, KVR_STAGE_MODEL);
+    kvr_prompt prompt = kvr_mock_request_prompt(&self->contract, KVR_STAGE_MODEL);
     cache_on(self, ON_HOST, prompt);
     cache_on(self, ON_GPU, prompt);
     crowd_gpu(self, ON_HOST);
 
     explanation view = settle(self, &self->contract);
-    show_standings(self, &view);
-    const standing *host = &view.engines[ON_HOST], *gpu = &view.engines[ON_GPU];
+    show_candidates(self, &view);
+    const candidate_view *host = &view.engines[ON_HOST], *gpu = &view.engines[ON_GPU];
     kvr_screen_verify(stage,
                       view.chosen == ON_GPU && host->cpu_tokens == gpu->gpu_tokens &&
                           host->credit_tokens > 0 && host->credit_tokens < gpu->credit_tokens,
@@ -222,7 +254,7 @@ static double await_metric(kvr_stage *stage, const char *series) {
 static void show_unknown_medium(tour *self) {
     static const char series[] = "kvroute_events_filtered_total{reason=\"unknown_medium\"}";
     kvr_stage *stage = &self->stage;
-    kvr_standin_rank *rank = stage->engines[ON_FS].rank;
+    kvr_mock_engine_rank *rank = stage->engines[ON_FS].rank;
     kvr_screen_heading(stage, ++self->scene, "An unknown medium is refused");
     kvr_screen_line(stage,
                     "   Engine 3 announces the contract on a medium called FS. That could be");
@@ -235,8 +267,8 @@ static void show_unknown_medium(tour *self) {
                        .tokens = self->contract.tokens.items,
                        .token_count = 2 * size,
                        .block_size = size};
-    kvr_standin_rank_announce(rank, (kvr_batch){.events = &event, .event_count = 1});
-    kvr_standin_rank_end_step(rank);
+    kvr_mock_engine_rank_announce(rank, (kvr_batch){.events = &event, .event_count = 1});
+    kvr_mock_engine_rank_end_step(rank);
 
     kvr_screen_line(stage, KVR_YELLOW "   %s %.0f\n", series, await_metric(stage, series));
     kvr_screen_verify(stage,
@@ -272,7 +304,7 @@ static void show_policy_edit(tour *self) {
         view = explain(self, &self->contract.tokens);
     } while (view.chosen == ON_GPU && kvr_stage_retry(stage, saved_s, "the router loads the edit"));
     kvr_screen_line(stage, "\n   %.0f ms after it was saved:", (kvr_now_s() - saved_s) * 1e3);
-    show_standings(self, &view);
+    show_candidates(self, &view);
     kvr_screen_verify(stage, view.chosen == ON_HOST && is_true(self, &view, &self->contract),
                       "the next choice followed the edit, and the index lost nothing");
 }
@@ -286,9 +318,9 @@ static bool read_refusal(kvr_stage *stage, kvr_buf *out) {
            kvr_json_append_text(&json, out);
 }
 
-static void show_mistake(tour *self) {
+static void show_policy_error(tour *self) {
     kvr_stage *stage = &self->stage;
-    kvr_screen_heading(stage, ++self->scene, "A mistake in a policy costs nothing");
+    kvr_screen_heading(stage, ++self->scene, "An error in a policy costs nothing");
     kvr_screen_line(stage, "   The next edit has a typo:\n");
     double saved_s = save_policy(stage, "credit_toks");
     kvr_buf refusal = {0};
@@ -333,8 +365,9 @@ static void invite(kvr_stage *stage) {
 }
 
 kvr_status kvr_demo_run(bool keep, kvr_error *error) {
-    static void (*const scenes[])(tour *) = {show_affinity, show_tiers, show_unknown_medium,
-                                             show_policy_edit, show_mistake};
+    static void (*const scenes[])(tour *) = {show_affinity,    show_learning,
+                                             show_tiers,       show_unknown_medium,
+                                             show_policy_edit, show_policy_error};
     tour self = {0};
     kvr_stage *stage = &self.stage;
     kvr_stage_open(stage);
@@ -353,7 +386,7 @@ kvr_status kvr_demo_run(bool keep, kvr_error *error) {
                                "policy to edit.");
     }
     kvr_stage_close(stage);
-    kvr_ask_free(&self.contract);
+    kvr_mock_request_free(&self.contract);
     kvr_buf_free(&self.body);
     if (stage->failed || cut_short) {
         return kvr_fail(error, KVR_EIO, "%s", stage->failed ? stage->error.message : "interrupted");

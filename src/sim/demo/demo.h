@@ -1,6 +1,6 @@
 /* demo.h: a tour of the real daemon and three simulated engines, which checks what it shows. */
-#ifndef KVR_DEMO_DEMO_H
-#define KVR_DEMO_DEMO_H
+#ifndef KVR_SIM_DEMO_DEMO_H
+#define KVR_SIM_DEMO_DEMO_H
 
 #include "kvroute.h"
 

@@ -1,6 +1,6 @@
 /* screen.h: the demo's output. On a terminal it has colours, and a pace that one can read at. */
-#ifndef KVR_DEMO_SCREEN_H
-#define KVR_DEMO_SCREEN_H
+#ifndef KVR_SIM_DEMO_SCREEN_H
+#define KVR_SIM_DEMO_SCREEN_H
 
 #include "sim/demo/stage.h"
 

@@ -1,6 +1,6 @@
 /* serve.h: `kvroute serve` as the demo's child process. */
-#ifndef KVR_DEMO_SERVE_H
-#define KVR_DEMO_SERVE_H
+#ifndef KVR_SIM_DEMO_SERVE_H
+#define KVR_SIM_DEMO_SERVE_H
 
 #include <sys/types.h>
 

@@ -60,6 +60,8 @@ static void on_response(void *context, const kvr_http_response *response) {
         kvr_text worker = kvr_http_header(response->headers, "x-kvroute-worker");
         reply->engine = kvr_text_is(worker, stage->engines[i].url) ? i : reply->engine;
     }
+    kvr_text source = kvr_http_header(response->headers, "x-kvroute-tokens");
+    snprintf(reply->source, sizeof reply->source, "%.*s", KVR_TEXT_ARG(source));
     uint64_t tokens = 0;
     if (kvr_text_to_u64(kvr_http_header(response->headers, "x-kvroute-cached-tokens"), &tokens)) {
         reply->predicted_tokens = (double)tokens;
@@ -96,13 +98,17 @@ bool kvr_stage_call(kvr_stage *stage, const kvr_stage_port *port, const char *pa
     return reply->status == 200;
 }
 
+/* By renaming, so that the router never sees half a file, however long this process is stalled. */
 void kvr_stage_write_policy(kvr_stage *stage, const char *source) {
-    kvr_buf path = {0};
+    kvr_buf draft = {0}, path = {0};
+    kvr_buf_printf(&draft, "%s/.draft", stage->policies);
     kvr_buf_printf(&path, "%s/score.lua", stage->policies);
-    FILE *file = kvr_stage_running(stage) ? fopen(kvr_buf_string(&path), "we") : NULL;
+    FILE *file = kvr_stage_running(stage) ? fopen(kvr_buf_string(&draft), "we") : NULL;
     bool written = file && fputs(source, file) >= 0;
     written &= !file || fclose(file) == 0;
-    kvr_stage_expect(stage, written, "score.lua can be written");
+    kvr_stage_expect(stage, written && rename(kvr_buf_string(&draft), kvr_buf_string(&path)) == 0,
+                     "score.lua can be written");
+    kvr_buf_free(&draft);
     kvr_buf_free(&path);
 }
 
@@ -136,19 +142,20 @@ static bool make_policy_directory(kvr_stage *stage) {
 }
 
 static bool start_engine(kvr_stage *stage, kvr_stage_engine *engine) {
-    engine->settings = kvr_standin_defaults();
+    engine->settings = kvr_mock_engine_defaults();
     engine->settings.model = KVR_STAGE_MODEL;
+    engine->settings.tokenize = engine->settings.render = false;
     engine->settings.blocks = 1024;
     engine->settings.host_blocks = 4096;
     engine->settings.prefill_us_per_token = 200;
     engine->settings.token_ms = 1;
-    engine->standin =
-        kvr_standin_new(stage->base, stage->sockets, &engine->settings, &stage->error);
-    stage->failed = !engine->standin;
-    if (engine->standin) {
-        engine->rank = kvr_standin_rank_at(engine->standin, 0);
+    engine->mock =
+        kvr_mock_engine_new(stage->base, stage->sockets, &engine->settings, &stage->error);
+    stage->failed = !engine->mock;
+    if (engine->mock) {
+        engine->rank = kvr_mock_engine_rank_at(engine->mock, 0);
         snprintf(engine->url, sizeof engine->url, "http://127.0.0.1:%u",
-                 kvr_standin_address(engine->standin)->port);
+                 kvr_mock_engine_address(engine->mock)->port);
     }
     return !stage->failed;
 }
@@ -224,7 +231,7 @@ void kvr_stage_close(kvr_stage *stage) {
                 kvr_buf_string(&stage->router.log), kvr_buf_string(&stage->reply.body));
     }
     for (int i = 0; i < KVR_STAGE_ENGINES; i++) {
-        kvr_standin_free(stage->engines[i].standin);
+        kvr_mock_engine_free(stage->engines[i].mock);
     }
     kvr_sockets_free(stage->sockets);
     for (size_t i = 0; i < KVR_COUNT(stage->signals); i++) {

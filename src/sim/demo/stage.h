@@ -2,8 +2,8 @@
  *
  * The scenes read as plain scripts, because each call here runs the loop until it has its answer.
  * The first failure sticks: after it every call returns at once, and `error` says what it was. */
-#ifndef KVR_DEMO_STAGE_H
-#define KVR_DEMO_STAGE_H
+#ifndef KVR_SIM_DEMO_STAGE_H
+#define KVR_SIM_DEMO_STAGE_H
 
 #include "io/http/client.h"
 #include "sim/demo/serve.h"
@@ -14,9 +14,9 @@
 enum { KVR_STAGE_ENGINES = 3 };
 
 typedef struct {
-    kvr_standin_settings settings;
-    kvr_standin *standin;
-    kvr_standin_rank *rank;
+    kvr_mock_engine_settings settings;
+    kvr_mock_engine *mock;
+    kvr_mock_engine_rank *rank;
     char url[32];
 } kvr_stage_engine;
 
@@ -31,6 +31,7 @@ typedef struct {
     kvr_buf body;
     int engine;              /* the position of the one that the proxy chose, or -1 */
     double predicted_tokens; /* as the proxy's header says, or NaN */
+    char source[32];         /* of the prediction, as x-kvroute-tokens says */
     double elapsed_s;
 } kvr_stage_reply;
 

@@ -5,17 +5,17 @@
 #include "io/json/writer.h"
 #include "sim/mock_engine/state.h"
 
-void kvr_standin_health(kvr_visit *visit) {
-    int status = visit->engine->settings->healthy ? 200 : 503;
-    kvr_http_respond(visit->call, &(kvr_http_reply){.status = status});
+void kvr_mock_engine_health(kvr_mock_call *call) {
+    int status = call->engine->settings->healthy ? 200 : 503;
+    kvr_http_respond(call->http, &(kvr_http_reply){.status = status});
 }
 
-void kvr_standin_version(kvr_visit *visit) {
-    kvr_buf_puts(&visit->out, "{\"version\":\"0.32.0\"}");
-    kvr_visit_reply(visit, 200);
+void kvr_mock_engine_version(kvr_mock_call *call) {
+    kvr_buf_puts(&call->out, "{\"version\":\"0.32.0\"}");
+    kvr_mock_call_reply(call, 200);
 }
 
-static void put_model(kvr_buf *out, const kvr_standin_settings *settings, const char *adapter) {
+static void put_model(kvr_buf *out, const kvr_mock_engine_settings *settings, const char *adapter) {
     const char *name = adapter ? adapter : settings->model;
     kvr_json_open(out, '{');
     kvr_json_put_string(kvr_json_key(out, "id"), name);
@@ -30,17 +30,17 @@ static void put_model(kvr_buf *out, const kvr_standin_settings *settings, const 
     kvr_json_close(out, '}');
 }
 
-void kvr_standin_models(kvr_visit *visit) {
-    const kvr_standin_settings *settings = visit->engine->settings;
-    kvr_buf_puts(&visit->out, "{\"object\":\"list\",\"data\":[");
-    put_model(&visit->out, settings, NULL);
-    for (size_t i = 0; i < KVR_STANDIN_MAX_ADAPTERS; i++) {
+void kvr_mock_engine_models(kvr_mock_call *call) {
+    const kvr_mock_engine_settings *settings = call->engine->settings;
+    kvr_buf_puts(&call->out, "{\"object\":\"list\",\"data\":[");
+    put_model(&call->out, settings, NULL);
+    for (size_t i = 0; i < KVR_MOCK_ENGINE_MAX_ADAPTERS; i++) {
         if (settings->adapters[i]) {
-            put_model(&visit->out, settings, settings->adapters[i]);
+            put_model(&call->out, settings, settings->adapters[i]);
         }
     }
-    kvr_buf_puts(&visit->out, "]}");
-    kvr_visit_reply(visit, 200);
+    kvr_buf_puts(&call->out, "]}");
+    kvr_mock_call_reply(call, 200);
 }
 
 /* vLLM names its endpoints as it bound them, with a wildcard host. */
@@ -52,13 +52,13 @@ static void put_endpoint(kvr_buf *out, const char *endpoint) {
     }
 }
 
-void kvr_standin_event_sources(kvr_visit *visit) {
-    const kvr_standin_settings *settings = visit->engine->settings;
-    kvr_buf *out = &visit->out;
+void kvr_mock_engine_event_sources(kvr_mock_call *call) {
+    const kvr_mock_engine_settings *settings = call->engine->settings;
+    kvr_buf *out = &call->out;
     kvr_json_open(out, '{');
     for (uint32_t rank = 0; settings->events && rank < settings->ranks; rank++) {
         kvr_publisher_status status;
-        kvr_publisher_get_status(visit->engine->ranks[rank].publisher, &status);
+        kvr_publisher_get_status(call->engine->ranks[rank].publisher, &status);
         kvr_json_open(kvr_json_u64_key(out, rank), '{');
         kvr_buf_puts(out, "\"enable_kv_cache_events\":true,\"publisher\":\"zmq\",\"topic\":\"\"");
         put_endpoint(kvr_json_key(out, "endpoint"), status.endpoint);
@@ -67,25 +67,25 @@ void kvr_standin_event_sources(kvr_visit *visit) {
         kvr_json_close(out, '}');
     }
     kvr_json_close(out, '}');
-    kvr_visit_reply(visit, 200);
+    kvr_mock_call_reply(call, 200);
 }
 
-static double running(const kvr_standin_rank *rank) {
+static double running(const kvr_mock_engine_rank *rank) {
     return rank->requests - rank->waiting;
 }
 
-static double waiting(const kvr_standin_rank *rank) {
+static double waiting(const kvr_mock_engine_rank *rank) {
     return rank->waiting;
 }
 
 /* Blocks that no request holds count as free, so an idle engine reports 0. */
-static double usage(const kvr_standin_rank *rank) {
+static double usage(const kvr_mock_engine_rank *rank) {
     double capacity = (double)rank->settings->blocks * rank->settings->block_size;
     return KVR_MIN(1, (double)rank->held_tokens / capacity);
 }
 
-static void put_gauge(kvr_prom *prom, const kvr_standin *engine, const char *name,
-                      double (*read)(const kvr_standin_rank *)) {
+static void put_gauge(kvr_prom *prom, const kvr_mock_engine *engine, const char *name,
+                      double (*read)(const kvr_mock_engine_rank *)) {
     kvr_prom_family(prom, name, KVR_GAUGE, "As in vLLM.");
     for (uint32_t rank = 0; rank < engine->settings->ranks; rank++) {
         char label[16];
@@ -95,7 +95,7 @@ static void put_gauge(kvr_prom *prom, const kvr_standin *engine, const char *nam
     }
 }
 
-static void put_geometry(kvr_buf *out, const kvr_standin_settings *settings) {
+static void put_geometry(kvr_buf *out, const kvr_mock_engine_settings *settings) {
     kvr_buf_puts(out, "# TYPE vllm:cache_config_info gauge\n");
     for (uint32_t rank = 0; rank < settings->ranks; rank++) {
         kvr_buf_printf(out,
@@ -106,13 +106,13 @@ static void put_geometry(kvr_buf *out, const kvr_standin_settings *settings) {
     }
 }
 
-void kvr_standin_metrics(kvr_visit *visit) {
-    kvr_prom prom = {.out = &visit->out};
-    put_gauge(&prom, visit->engine, "vllm:num_requests_running", running);
-    put_gauge(&prom, visit->engine, "vllm:num_requests_waiting", waiting);
-    put_gauge(&prom, visit->engine, "vllm:kv_cache_usage_perc", usage);
-    put_geometry(&visit->out, visit->engine->settings);
-    kvr_http_respond(visit->call, &(kvr_http_reply){.status = 200,
-                                                    .content_type = "text/plain; version=1.0.0",
-                                                    .body = kvr_buf_text(&visit->out)});
+void kvr_mock_engine_metrics(kvr_mock_call *call) {
+    kvr_prom prom = {.out = &call->out};
+    put_gauge(&prom, call->engine, "vllm:num_requests_running", running);
+    put_gauge(&prom, call->engine, "vllm:num_requests_waiting", waiting);
+    put_gauge(&prom, call->engine, "vllm:kv_cache_usage_perc", usage);
+    put_geometry(&call->out, call->engine->settings);
+    kvr_http_respond(call->http, &(kvr_http_reply){.status = 200,
+                                                   .content_type = "text/plain; version=1.0.0",
+                                                   .body = kvr_buf_text(&call->out)});
 }

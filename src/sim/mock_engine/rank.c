@@ -13,8 +13,9 @@ static const char *write_endpoint(kvr_buf *out, kvr_address address, uint32_t po
     return kvr_buf_string(out);
 }
 
-static kvr_status open_publisher(kvr_standin_rank *rank, kvr_sockets *sockets, kvr_error *error) {
-    const kvr_standin_settings *settings = rank->settings;
+static kvr_status open_publisher(kvr_mock_engine_rank *rank, kvr_sockets *sockets,
+                                 kvr_error *error) {
+    const kvr_mock_engine_settings *settings = rank->settings;
     kvr_buf live = {0}, replay = {0};
     kvr_publisher_config config = {
         .endpoint = write_endpoint(&live, settings->address, settings->event_ports[rank->number]),
@@ -29,8 +30,9 @@ static kvr_status open_publisher(kvr_standin_rank *rank, kvr_sockets *sockets, k
     return status;
 }
 
-kvr_status kvr_standin_rank_open(kvr_standin_rank *rank, uint32_t number, kvr_sockets *sockets,
-                                 const kvr_standin_settings *settings, kvr_error *error) {
+kvr_status kvr_mock_engine_rank_open(kvr_mock_engine_rank *rank, uint32_t number,
+                                     kvr_sockets *sockets, const kvr_mock_engine_settings *settings,
+                                     kvr_error *error) {
     if (settings->block_size == 0 || settings->blocks == 0) {
         return kvr_fail(error, KVR_EINVAL, "block_size and blocks must be above 0");
     }
@@ -46,8 +48,8 @@ kvr_status kvr_standin_rank_open(kvr_standin_rank *rank, uint32_t number, kvr_so
     return settings->events ? open_publisher(rank, sockets, error) : KVR_OK;
 }
 
-void kvr_standin_rank_close(kvr_standin_rank *rank) {
-    kvr_standin_rank_end_step(rank);
+void kvr_mock_engine_rank_close(kvr_mock_engine_rank *rank) {
+    kvr_mock_engine_rank_end_step(rank);
     free(rank->unsent.items);
     kvr_publisher_close(rank->publisher);
     kvr_encoder_free(rank->encoder);
@@ -60,7 +62,7 @@ static _Noreturn void run_out_of_memory(void) {
     abort();
 }
 
-void kvr_standin_rank_announce(kvr_standin_rank *rank, kvr_batch batch) {
+void kvr_mock_engine_rank_announce(kvr_mock_engine_rank *rank, kvr_batch batch) {
     if (!rank->publisher || batch.event_count == 0) {
         return;
     }
@@ -81,7 +83,7 @@ void kvr_standin_rank_announce(kvr_standin_rank *rank, kvr_batch batch) {
     }
 }
 
-static void publish(kvr_standin_rank *rank, kvr_text payload) {
+static void publish(kvr_mock_engine_rank *rank, kvr_text payload) {
     if (rank->batches_to_lose == 0) {
         kvr_publisher_send(rank->publisher, payload);
         return;
@@ -94,7 +96,7 @@ static void publish(kvr_standin_rank *rank, kvr_text payload) {
     }
 }
 
-void kvr_standin_rank_end_step(kvr_standin_rank *rank) {
+void kvr_mock_engine_rank_end_step(kvr_mock_engine_rank *rank) {
     for (size_t i = 0; i < rank->unsent.count; i++) {
         publish(rank, kvr_buf_text(&rank->unsent.items[i]));
         kvr_buf_free(&rank->unsent.items[i]);
@@ -102,23 +104,25 @@ void kvr_standin_rank_end_step(kvr_standin_rank *rank) {
     rank->unsent.count = 0;
 }
 
-uint32_t kvr_standin_rank_store(kvr_standin_rank *rank, const kvr_prompt *prompt) {
+uint32_t kvr_mock_engine_rank_store(kvr_mock_engine_rank *rank, const kvr_prompt *prompt,
+                                    kvr_text session_id) {
     kvr_cache_hit hit;
     kvr_batch batch;
-    if (kvr_cache_store(rank->cache, prompt, &hit, &batch) != KVR_OK) {
+    session_id = rank->settings->echo_session && session_id.size > 0 ? session_id : (kvr_text){0};
+    if (kvr_cache_store(rank->cache, prompt, session_id, &hit, &batch) != KVR_OK) {
         run_out_of_memory();
     }
-    kvr_standin_rank_announce(rank, batch);
+    kvr_mock_engine_rank_announce(rank, batch);
     /* The last token is always computed, and with it the rest of its block. */
     return hit.tokens == prompt->token_count ? hit.tokens - rank->settings->block_size : hit.tokens;
 }
 
-bool kvr_standin_rank_reset(kvr_standin_rank *rank) {
+bool kvr_mock_engine_rank_reset(kvr_mock_engine_rank *rank) {
     if (rank->requests > 0) {
         return false;
     }
     kvr_batch batch;
     kvr_cache_reset(rank->cache, &batch);
-    kvr_standin_rank_announce(rank, batch);
+    kvr_mock_engine_rank_announce(rank, batch);
     return true;
 }

@@ -1,13 +1,13 @@
-/* rank.h: one rank of the stand-in: its prefix cache, and the stream that announces it. */
-#ifndef KVR_DEMO_STANDIN_RANK_H
-#define KVR_DEMO_STANDIN_RANK_H
+/* rank.h: one rank of the mock engine: its prefix cache, and the stream that announces it. */
+#ifndef KVR_SIM_MOCK_ENGINE_RANK_H
+#define KVR_SIM_MOCK_ENGINE_RANK_H
 
 #include "core/base/array.h"
-#include "sim/mock_engine/standin.h"
+#include "sim/mock_engine/mock_engine.h"
 #include "sim/model/cache.h"
 
-typedef struct kvr_standin_rank {
-    const kvr_standin_settings *settings;
+typedef struct kvr_mock_engine_rank {
+    const kvr_mock_engine_settings *settings;
     uint32_t number;
     kvr_cache *cache;
     kvr_encoder *encoder;
@@ -18,24 +18,26 @@ typedef struct kvr_standin_rank {
     uint64_t held_tokens;      /* their prompts */
     uint32_t batches_to_lose;  /* the next ones, which no subscriber gets */
     bool lose_for_good;        /* nor does replay */
-} kvr_standin_rank;
+} kvr_mock_engine_rank;
 
 /* `rank` must be zeroed, and closed whatever this returns. */
-kvr_status kvr_standin_rank_open(kvr_standin_rank *rank, uint32_t number, kvr_sockets *sockets,
-                                 const kvr_standin_settings *settings, kvr_error *error);
-void kvr_standin_rank_close(kvr_standin_rank *rank);
+kvr_status kvr_mock_engine_rank_open(kvr_mock_engine_rank *rank, uint32_t number,
+                                     kvr_sockets *sockets, const kvr_mock_engine_settings *settings,
+                                     kvr_error *error);
+void kvr_mock_engine_rank_close(kvr_mock_engine_rank *rank);
 
 /* Caches a prompt, and returns how many of its tokens needed no computing. As in vLLM, other
  * requests can reuse the blocks before they are announced. */
-uint32_t kvr_standin_rank_store(kvr_standin_rank *rank, const kvr_prompt *prompt);
+uint32_t kvr_mock_engine_rank_store(kvr_mock_engine_rank *rank, const kvr_prompt *prompt,
+                                    kvr_text session_id);
 
 /* Queues events for the end of the step. */
-void kvr_standin_rank_announce(kvr_standin_rank *rank, kvr_batch batch);
+void kvr_mock_engine_rank_announce(kvr_mock_engine_rank *rank, kvr_batch batch);
 
 /* Publishes what is queued. */
-void kvr_standin_rank_end_step(kvr_standin_rank *rank);
+void kvr_mock_engine_rank_end_step(kvr_mock_engine_rank *rank);
 
 /* Empties the cache, unless the rank is busy. The event waits for the next request's step. */
-bool kvr_standin_rank_reset(kvr_standin_rank *rank);
+bool kvr_mock_engine_rank_reset(kvr_mock_engine_rank *rank);
 
 #endif

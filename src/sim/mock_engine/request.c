@@ -1,5 +1,6 @@
 #include "sim/mock_engine/request.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/base/bounds.h"
@@ -16,19 +17,20 @@ static const char *const part_names[PART_COUNT] = {
     "instructions",     "messages",  "input", "prompt"};
 
 typedef struct {
-    kvr_ask *ask;
+    kvr_mock_request *input;
     kvr_text parts[PART_COUNT]; /* as JSON */
     kvr_buf scratch;
     bool has_stream_options;
+    bool has_max_completion_tokens; /* which wins over the other limits */
     bool out_of_memory;
 } reader;
 
 static void put_token(reader *in, uint32_t token) {
-    in->out_of_memory |= !KVR_PUSH(in->ask->tokens, token);
+    in->out_of_memory |= !KVR_PUSH(in->input->tokens, token);
 }
 
 static void put_words(reader *in, kvr_text text) {
-    in->out_of_memory |= !kvr_words_tokenize(&in->ask->tokens, text);
+    in->out_of_memory |= !kvr_words_tokenize(&in->input->tokens, text);
 }
 
 static void open_turn(reader *in, kvr_text role) {
@@ -54,7 +56,7 @@ static void put_content(reader *in, kvr_text content) {
 
 static void put_turn(reader *in, kvr_text role, kvr_text reasoning, kvr_text content) {
     open_turn(in, role);
-    if (reasoning.data && in->ask->kind != KVR_ASK_TOKENIZE) {
+    if (reasoning.data && in->input->kind != KVR_MOCK_TOKENIZE) {
         put_content(in, reasoning);
     }
     if (content.data) {
@@ -81,7 +83,7 @@ static void put_message(reader *in, kvr_json *json) {
 }
 
 static void put_preamble(reader *in) {
-    for (int part = in->ask->kind == KVR_ASK_TOKENIZE ? TOOLS : EFFORT; part <= TOOLS; part++) {
+    for (int part = in->input->kind == KVR_MOCK_TOKENIZE ? TOOLS : EFFORT; part <= TOOLS; part++) {
         put_words(in, in->parts[part]);
     }
     for (int part = SYSTEM; part <= INSTRUCTIONS; part++) {
@@ -93,7 +95,7 @@ static void put_preamble(reader *in) {
 
 static void put_chat(reader *in, kvr_json *json) {
     put_preamble(in);
-    if (kvr_json_peek(json) == KVR_JSON_STRING && in->ask->kind == KVR_ASK_RESPONSE) {
+    if (kvr_json_peek(json) == KVR_JSON_STRING && in->input->kind == KVR_MOCK_RESPONSE) {
         put_turn(in, kvr_text_of("user"), (kvr_text){0}, kvr_json_skip(json));
     } else if (kvr_json_array(json)) {
         while (kvr_json_element(json)) {
@@ -104,9 +106,10 @@ static void put_chat(reader *in, kvr_json *json) {
 }
 
 static void put_one_prompt(reader *in, kvr_json *json) {
-    in->ask->tokens.count = 0;
-    if (kvr_json_peek(json) == KVR_JSON_ARRAY && in->ask->kind != KVR_ASK_TOKENIZE) {
-        kvr_json_tokens(json, &in->ask->tokens, KVR_MAX_PROMPT_TOKENS);
+    in->input->tokens.count = 0;
+    in->input->prompt_count++;
+    if (kvr_json_peek(json) == KVR_JSON_ARRAY && in->input->kind != KVR_MOCK_TOKENIZE) {
+        kvr_json_tokens(json, &in->input->tokens, KVR_MAX_PROMPT_TOKENS);
     } else {
         put_words(in, kvr_json_text(json, &in->scratch));
     }
@@ -114,7 +117,7 @@ static void put_one_prompt(reader *in, kvr_json *json) {
 
 static void put_prompts(reader *in, kvr_json *json) {
     kvr_json ahead = *json;
-    bool list = in->ask->kind != KVR_ASK_TOKENIZE && kvr_json_array(&ahead) &&
+    bool list = in->input->kind != KVR_MOCK_TOKENIZE && kvr_json_array(&ahead) &&
                 kvr_json_element(&ahead) && kvr_json_peek(&ahead) != KVR_JSON_NUMBER;
     if (!list) {
         put_one_prompt(in, json);
@@ -127,12 +130,12 @@ static void put_prompts(reader *in, kvr_json *json) {
 }
 
 static int main_part(const reader *in) {
-    switch (in->ask->kind) {
-    case KVR_ASK_COMPLETION:
+    switch (in->input->kind) {
+    case KVR_MOCK_COMPLETION:
         return PROMPT;
-    case KVR_ASK_RESPONSE:
+    case KVR_MOCK_RESPONSE:
         return INPUT;
-    case KVR_ASK_TOKENIZE:
+    case KVR_MOCK_TOKENIZE:
         return in->parts[PROMPT].data ? PROMPT : MESSAGES;
     default:
         return MESSAGES;
@@ -140,10 +143,10 @@ static int main_part(const reader *in) {
 }
 
 static kvr_status render(reader *in, kvr_error *error) {
-    if (in->ask->kind == KVR_ASK_ANY) {
-        in->ask->kind = in->parts[PROMPT].data  ? KVR_ASK_COMPLETION
-                        : in->parts[INPUT].data ? KVR_ASK_RESPONSE
-                                                : KVR_ASK_CHAT;
+    if (in->input->kind == KVR_MOCK_ANY) {
+        in->input->kind = in->parts[PROMPT].data  ? KVR_MOCK_COMPLETION
+                          : in->parts[INPUT].data ? KVR_MOCK_RESPONSE
+                                                  : KVR_MOCK_CHAT;
     }
     int part = main_part(in);
     if (!in->parts[part].data) {
@@ -163,24 +166,66 @@ static bool is_token_limit(kvr_text name) {
            kvr_text_is(name, "max_output_tokens");
 }
 
+/* Of two equal keys, the last wins. */
+static bool replace_text(kvr_json *json, kvr_buf *text) {
+    kvr_buf_clear(text);
+    return kvr_json_append_text(json, text);
+}
+
+static void read_transfer(reader *in, kvr_json *json) {
+    kvr_mock_transfer *transfer = &in->input->transfer;
+    *transfer = (kvr_mock_transfer){0};
+    kvr_json_object(json);
+    for (kvr_text name; kvr_json_given_member(json, &name);) {
+        if (kvr_text_is(name, "do_remote_decode")) {
+            transfer->remote_decode = kvr_json_bool(json);
+        } else if (kvr_text_is(name, "do_remote_prefill")) {
+            transfer->remote_prefill = kvr_json_bool(json);
+        } else if (kvr_text_is(name, "remote_prefill_cached_tokens")) {
+            transfer->has_cached_tokens = true;
+            transfer->cached_tokens = kvr_json_u32(json);
+        } else if (kvr_text_is(name, "remote_request_id")) {
+            kvr_text_to_u64(kvr_json_raw_text(json), &transfer->lease);
+        } else if (kvr_text_is(name, "remote_host")) {
+            kvr_text host = kvr_json_raw_text(json);
+            snprintf(transfer->peer.host, sizeof transfer->peer.host, "%.*s", KVR_TEXT_ARG(host));
+        } else if (kvr_text_is(name, "remote_port")) {
+            transfer->peer.port = (uint16_t)kvr_json_u32(json);
+        } else {
+            kvr_json_skip(json);
+        }
+    }
+}
+
 static void read_setting(reader *in, kvr_json *json, kvr_text name) {
-    kvr_ask *ask = in->ask;
+    kvr_mock_request *input = in->input;
     if (kvr_text_is(name, "model")) {
-        kvr_json_append_text(json, &ask->model);
+        replace_text(json, &input->model);
     } else if (kvr_text_is(name, "previous_response_id")) {
-        kvr_json_append_text(json, &ask->previous_response_id);
+        replace_text(json, &input->previous_response_id);
     } else if (kvr_text_is(name, "cache_salt")) {
-        if (kvr_json_append_text(json, &ask->cache_salt) && ask->cache_salt.size == 0) {
+        if (replace_text(json, &input->cache_salt) && input->cache_salt.size == 0) {
             kvr_json_reject(json, "must be a non-empty string if provided");
         }
     } else if (is_token_limit(name)) {
-        ask->max_tokens = kvr_json_u32(json);
+        bool wins = kvr_text_is(name, "max_completion_tokens");
+        uint32_t limit = kvr_json_u32(json);
+        input->max_tokens = wins || !in->has_max_completion_tokens ? limit : input->max_tokens;
+        in->has_max_completion_tokens |= wins;
+    } else if (kvr_text_is(name, "min_tokens")) {
+        input->min_tokens = kvr_json_u32(json);
+    } else if (kvr_text_is(name, "n")) {
+        input->choice_count = kvr_json_u32(json);
+    } else if (kvr_text_is(name, "session_id")) {
+        replace_text(json, &input->session_id);
+    } else if (kvr_text_is(name, "kv_transfer_params")) {
+        read_transfer(in, json);
     } else if (kvr_text_is(name, "stream")) {
-        ask->stream = kvr_json_bool(json);
+        input->stream = kvr_json_bool(json);
     } else if (kvr_text_is(name, "stream_options")) {
         in->has_stream_options = kvr_json_object(json);
         while (kvr_json_find(json, "include_usage")) {
-            ask->include_usage = kvr_json_bool(json);
+            input->include_usage = kvr_json_bool(json);
         }
     } else if (!kvr_text_is(name, "temperature")) {
         kvr_json_skip(json);
@@ -199,9 +244,10 @@ static void read_field(reader *in, kvr_json *json, kvr_text name) {
     read_setting(in, json, name);
 }
 
-kvr_status kvr_ask_read(kvr_ask *ask, kvr_ask_kind kind, kvr_text body, kvr_error *error) {
-    *ask = (kvr_ask){.kind = kind, .max_tokens = DEFAULT_MAX_TOKENS};
-    reader in = {.ask = ask};
+kvr_status kvr_mock_request_read(kvr_mock_request *input, kvr_mock_api kind, kvr_text body,
+                                 kvr_error *error) {
+    *input = (kvr_mock_request){.kind = kind, .max_tokens = DEFAULT_MAX_TOKENS};
+    reader in = {.input = input};
     kvr_json json;
     kvr_json_start(&json, body);
     kvr_json_object(&json);
@@ -211,8 +257,11 @@ kvr_status kvr_ask_read(kvr_ask *ask, kvr_ask_kind kind, kvr_text body, kvr_erro
         }
     }
     kvr_status status = kvr_json_finish(&json, error);
-    if (status == KVR_OK && in.has_stream_options && !ask->stream) {
+    if (status == KVR_OK && in.has_stream_options && !input->stream) {
         status = kvr_fail(error, KVR_EINVAL, "stream_options needs stream to be true.");
+    }
+    if (status == KVR_OK && input->min_tokens > input->max_tokens) {
+        status = kvr_fail(error, KVR_EINVAL, "min_tokens must not be above max_tokens.");
     }
     if (status == KVR_OK) {
         status = render(&in, error);
@@ -221,18 +270,19 @@ kvr_status kvr_ask_read(kvr_ask *ask, kvr_ask_kind kind, kvr_text body, kvr_erro
     return status;
 }
 
-void kvr_ask_free(kvr_ask *ask) {
-    kvr_buf_free(&ask->model);
-    kvr_buf_free(&ask->cache_salt);
-    kvr_buf_free(&ask->previous_response_id);
-    free(ask->tokens.items);
-    *ask = (kvr_ask){0};
+void kvr_mock_request_free(kvr_mock_request *input) {
+    kvr_buf_free(&input->model);
+    kvr_buf_free(&input->cache_salt);
+    kvr_buf_free(&input->previous_response_id);
+    kvr_buf_free(&input->session_id);
+    free(input->tokens.items);
+    *input = (kvr_mock_request){0};
 }
 
-kvr_prompt kvr_ask_prompt(const kvr_ask *ask, const char *base_model) {
-    kvr_text model = {ask->model.data, ask->model.size};
-    return (kvr_prompt){.tokens = ask->tokens.items,
-                        .token_count = (uint32_t)ask->tokens.count,
+kvr_prompt kvr_mock_request_prompt(const kvr_mock_request *input, const char *base_model) {
+    kvr_text model = {input->model.data, input->model.size};
+    return (kvr_prompt){.tokens = input->tokens.items,
+                        .token_count = (uint32_t)input->tokens.count,
                         .lora_name = kvr_text_is(model, base_model) ? (kvr_text){0} : model,
-                        .cache_salt = {ask->cache_salt.data, ask->cache_salt.size}};
+                        .cache_salt = {input->cache_salt.data, input->cache_salt.size}};
 }

@@ -1,7 +1,7 @@
-/* words.h: the stand-in's tokenizer and its one sentence.
+/* words.h: the mock engine's tokenizer and its one sentence.
  * A token is a word or a mark, with the space before it. */
-#ifndef KVR_DEMO_STANDIN_WORDS_H
-#define KVR_DEMO_STANDIN_WORDS_H
+#ifndef KVR_SIM_MOCK_ENGINE_WORDS_H
+#define KVR_SIM_MOCK_ENGINE_WORDS_H
 
 #include "io/json/reader.h"
 

@@ -14,6 +14,7 @@ struct kvr_cache {
     kvr_cache_options options;
     kvr_lru tiers[TIERS];
     /* What the latest batch points to. */
+    kvr_text session_id;
     hash_list hashes;
     hash_list evicted[TIERS];
     kvr_event events[2 * TIERS];
@@ -104,6 +105,7 @@ static kvr_event stored_event(const kvr_cache *cache, const kvr_prompt *prompt, 
                        .token_count = (end - first) * size,
                        .block_size = size,
                        .lora_name = prompt->lora_name,
+                       .session_id = tier == KVR_TIER_GPU ? cache->session_id : (kvr_text){0},
                        /* vLLM names the salt only in a prompt's first block. */
                        .cache_salt = first > 0 ? (kvr_text){0} : prompt->cache_salt};
 }
@@ -131,9 +133,10 @@ static bool store_on_tier(kvr_cache *cache, const kvr_prompt *prompt, kvr_tier t
     return true;
 }
 
-kvr_status kvr_cache_store(kvr_cache *cache, const kvr_prompt *prompt, kvr_cache_hit *hit,
-                           kvr_batch *events) {
+kvr_status kvr_cache_store(kvr_cache *cache, const kvr_prompt *prompt, kvr_text session_id,
+                           kvr_cache_hit *hit, kvr_batch *events) {
     *events = (kvr_batch){.events = cache->events};
+    cache->session_id = session_id;
     uint32_t on_gpu = 0;
     uint32_t on_host = 0;
     if (!hash_prompt(cache, prompt) ||

@@ -2,8 +2,8 @@
  *
  * Each tier holds whole blocks and evicts the least recently used, a prompt's tail before its head.
  * The host tier is written through: it gets every block that the GPU does, and outlasts it. */
-#ifndef KVR_ENGINE_CACHE_H
-#define KVR_ENGINE_CACHE_H
+#ifndef KVR_SIM_MODEL_CACHE_H
+#define KVR_SIM_MODEL_CACHE_H
 
 #include "kvroute.h"
 
@@ -32,13 +32,13 @@ kvr_cache_hit kvr_cache_peek(const kvr_cache *cache, const kvr_prompt *prompt);
 
 /* Makes the prompt's whole blocks the most recently used, and stores those that are missing, as far
  * as they fit. To cache an output, store the prompt and the output together. `hit`, unless NULL,
- * gets what was there before.
+ * gets what was there before. The GPU's stores carry `session_id`, which may be absent.
  *
  * `events` gets the removals and stores to publish, which may be none. It has no time or rank yet,
  * and borrows from `prompt`, and from the cache until its next change. After KVR_ENOMEM the cache
  * is only good for freeing. */
-kvr_status kvr_cache_store(kvr_cache *cache, const kvr_prompt *prompt, kvr_cache_hit *hit,
-                           kvr_batch *events);
+kvr_status kvr_cache_store(kvr_cache *cache, const kvr_prompt *prompt, kvr_text session_id,
+                           kvr_cache_hit *hit, kvr_batch *events);
 
 /* Empties both tiers. `events` is as above. */
 void kvr_cache_reset(kvr_cache *cache, kvr_batch *events);

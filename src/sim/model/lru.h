@@ -1,6 +1,6 @@
 /* lru.h: a bounded set of hashes, in order of use. Zeroed but for `capacity`, it is empty. */
-#ifndef KVR_ENGINE_LRU_H
-#define KVR_ENGINE_LRU_H
+#ifndef KVR_SIM_MODEL_LRU_H
+#define KVR_SIM_MODEL_LRU_H
 
 #include "core/base/array.h"
 #include "core/base/table.h"

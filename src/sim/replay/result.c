@@ -1,15 +1,15 @@
 #include "sim/replay/result.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/base/array.h"
-#include "core/base/log.h"
 #include "core/base/text.h"
-#include "io/json/writer.h"
 
-enum { P99 = KVR_QUANTILE_STEPS * 99 / 100, COLUMN_WIDTH = 14 };
+enum { P50 = KVR_QUANTILE_STEPS / 2, P99 = KVR_QUANTILE_STEPS * 99 / 100 };
+
+double kvr_mean(double sum, uint64_t count) {
+    return count > 0 ? sum / (double)count : NAN;
+}
 
 static int ascending(const void *left, const void *right) {
     double a = *(const double *)left;
@@ -17,13 +17,13 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-void kvr_distribution_of(kvr_distribution *distribution, double *samples, size_t count) {
+static void distribution_of(kvr_distribution *distribution, double *samples, size_t count) {
     qsort(samples, count, sizeof *samples, ascending);
     double sum = 0;
     for (size_t i = 0; i < count; i++) {
         sum += samples[i];
     }
-    distribution->mean_s = count > 0 ? sum / (double)count : NAN;
+    distribution->mean_s = kvr_mean(sum, count);
     for (size_t step = 0; step <= KVR_QUANTILE_STEPS; step++) {
         /* The nearest rank: the least sample that this share of them does not exceed. */
         size_t rank = (count * step + KVR_QUANTILE_STEPS - 1) / KVR_QUANTILE_STEPS;
@@ -31,146 +31,190 @@ void kvr_distribution_of(kvr_distribution *distribution, double *samples, size_t
     }
 }
 
-static double share(uint64_t part, uint64_t whole) {
-    return whole > 0 ? (double)part / (double)whole : NAN;
+static double ttft_of(const kvr_sim_sample *sample) {
+    return sample->ttft_s;
 }
 
-static double hit_rate(const kvr_result *result) {
+static double latency_of(const kvr_sim_sample *sample) {
+    return sample->latency_s;
+}
+
+static double token_of(const kvr_sim_sample *sample) {
+    return kvr_mean(sample->latency_s - sample->ttft_s, sample->output_tokens - 1);
+}
+
+static bool distribute(kvr_distribution *distribution, double (*of)(const kvr_sim_sample *),
+                       const kvr_sim_sample *samples, size_t count) {
+    double *values = malloc((count + 1) * sizeof *values);
+    if (!values) {
+        return false;
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        values[kept] = isnan(samples[i].latency_s) ? NAN : of(&samples[i]);
+        kept += isnan(values[kept]) ? 0 : 1;
+    }
+    distribution_of(distribution, values, kept);
+    free(values);
+    return true;
+}
+
+static void add_sample(kvr_sim_sums *sums, const kvr_sim_sample *sample) {
+    sums->held += sample->held_s > 0;
+    sums->held_s += sample->held_s;
+    if (isnan(sample->latency_s)) {
+        sums->refused++;
+        return;
+    }
+    sums->served++;
+    sums->split += sample->was_split;
+    sums->ttft_s += sample->ttft_s;
+    sums->latency_s += sample->latency_s;
+}
+
+bool kvr_result_summarize(kvr_sim_result *result, const kvr_sim_sample *samples, size_t count) {
+    for (const kvr_sim_sample *sample = samples; sample < samples + count; sample++) {
+        double along = (sample->arrival_s - result->start_s) / fmax(result->duration_s, 1e-9);
+        add_sample(&result->all, sample);
+        add_sample(&result->timeline[(int)fmin(along * KVR_TIMELINE_STEPS, KVR_TIMELINE_STEPS - 1)],
+                   sample);
+        if (sample->tenant > 0) {
+            add_sample(&result->tenants.items[sample->tenant - 1].sums, sample);
+        }
+    }
+    return distribute(&result->ttft, ttft_of, samples, count) &&
+           distribute(&result->latency, latency_of, samples, count) &&
+           distribute(&result->token, token_of, samples, count);
+}
+
+bool kvr_result_find_tenant(kvr_sim_result *result, kvr_text name, uint32_t *number) {
+    size_t at = 0;
+    while (at < result->tenants.count && !kvr_text_is(name, result->tenants.items[at].name)) {
+        at++;
+    }
+    *number = 0;
+    if (name.size == 0 || at == KVR_MAX_REPORTED_TENANTS) {
+        return true;
+    }
+    if (at == result->tenants.count) {
+        kvr_tenant_result tenant = {.name = kvr_text_dup(name)};
+        if (!tenant.name || !KVR_PUSH(result->tenants, tenant)) {
+            free(tenant.name);
+            return false;
+        }
+    }
+    *number = (uint32_t)at + 1;
+    return true;
+}
+
+void kvr_result_free(kvr_sim_result *result) {
+    for (size_t i = 0; i < result->tenants.count; i++) {
+        free(result->tenants.items[i].name);
+    }
+    free(result->tenants.items);
+    free(result->workers);
+    kvr_tally_free(&result->refusals);
+    *result = (kvr_sim_result){0};
+}
+
+/* ---- Figures ---- */
+
+static double hit_rate(const kvr_sim_result *result) {
     uint64_t cached = 0;
     uint64_t all = 0;
     for (size_t i = 0; i < result->worker_count; i++) {
         cached += result->workers[i].cached_tokens;
         all += result->workers[i].prompt_tokens;
     }
-    return share(cached, all);
+    return kvr_mean((double)cached, all);
 }
 
-static double busiest_share(const kvr_result *result) {
+static double busiest_share(const kvr_sim_result *result) {
     uint64_t most = 0;
     uint64_t all = 0;
     for (size_t i = 0; i < result->worker_count; i++) {
         most = KVR_MAX(most, result->workers[i].requests);
         all += result->workers[i].requests;
     }
-    return share(most, all);
+    return kvr_mean((double)most, all);
 }
 
-static double ttft_mean(const kvr_result *result) {
+static double ttft_mean(const kvr_sim_result *result) {
     return result->ttft.mean_s;
 }
 
-static double ttft_p99(const kvr_result *result) {
+static double ttft_p99(const kvr_sim_result *result) {
     return result->ttft.quantiles_s[P99];
 }
 
-static double latency_mean(const kvr_result *result) {
+static double latency_mean(const kvr_sim_result *result) {
     return result->latency.mean_s;
 }
 
-static double latency_p99(const kvr_result *result) {
+static double latency_p99(const kvr_sim_result *result) {
     return result->latency.quantiles_s[P99];
 }
 
+static double ttft_p50(const kvr_sim_result *result) {
+    return result->ttft.quantiles_s[P50];
+}
+
+static double ttft_max(const kvr_sim_result *result) {
+    return result->ttft.quantiles_s[KVR_QUANTILE_STEPS];
+}
+
+static double token_mean(const kvr_sim_result *result) {
+    return result->token.mean_s;
+}
+
+static double token_p99(const kvr_sim_result *result) {
+    return result->token.quantiles_s[P99];
+}
+
+static double request_rate(const kvr_sim_result *result) {
+    return result->duration_s > 0 ? (double)result->finished / result->duration_s : NAN;
+}
+
+static double held_share(const kvr_sim_result *result) {
+    return kvr_mean((double)result->all.held, result->all.served + result->all.refused);
+}
+
+static double held_mean(const kvr_sim_result *result) {
+    return kvr_mean(result->all.held_s, result->all.held);
+}
+
+static double refused_share(const kvr_sim_result *result) {
+    return kvr_mean((double)result->all.refused, result->all.served + result->all.refused);
+}
+
+static double split_share(const kvr_sim_result *result) {
+    return kvr_mean((double)result->all.split, result->all.served);
+}
+
 const kvr_figure kvr_figures[] = {
-    {"hit_rate", "hit rate", true, 1, hit_rate},
-    {"ttft_mean_s", "TTFT mean", false, -1, ttft_mean},
-    {"ttft_p99_s", "TTFT p99", false, -1, ttft_p99},
-    {"latency_mean_s", "latency mean", false, -1, latency_mean},
-    {"latency_p99_s", "latency p99", false, -1, latency_p99},
-    {"busiest_share", "busiest", true, 0, busiest_share},
+    {"hit_rate", "hit rate", KVR_UNIT_SHARE, 1, KVR_SHOWN, hit_rate},
+    {"ttft_mean_s", "TTFT mean", KVR_UNIT_SECONDS, -1, KVR_SHOWN, ttft_mean},
+    {"ttft_p50_s", "TTFT p50", KVR_UNIT_SECONDS, -1, KVR_NOT_SHOWN, ttft_p50},
+    {"ttft_p99_s", "TTFT p99", KVR_UNIT_SECONDS, -1, KVR_SHOWN, ttft_p99},
+    {"ttft_max_s", "TTFT max", KVR_UNIT_SECONDS, -1, KVR_NOT_SHOWN, ttft_max},
+    {"latency_mean_s", "latency mean", KVR_UNIT_SECONDS, -1, KVR_SHOWN, latency_mean},
+    {"latency_p99_s", "latency p99", KVR_UNIT_SECONDS, -1, KVR_SHOWN, latency_p99},
+    {"tpot_mean_s", "TPOT mean", KVR_UNIT_SECONDS, -1, KVR_NOT_SHOWN, token_mean},
+    {"tpot_p99_s", "TPOT p99", KVR_UNIT_SECONDS, -1, KVR_SHOWN_FOR_PAIRS, token_p99},
+    {"requests_per_s", "requests/s", KVR_UNIT_RATE, 1, KVR_SHOWN_FOR_AGENTS, request_rate},
+    {"busiest_share", "busiest", KVR_UNIT_SHARE, 0, KVR_SHOWN, busiest_share},
+    {"held_share", "held", KVR_UNIT_SHARE, 0, KVR_NOT_SHOWN, held_share},
+    {"held_mean_s", "mean hold", KVR_UNIT_SECONDS, 0, KVR_NOT_SHOWN, held_mean},
+    {"refused_share", "refused", KVR_UNIT_SHARE, 0, KVR_NOT_SHOWN, refused_share},
+    {"split_share", "split", KVR_UNIT_SHARE, 0, KVR_SHOWN_FOR_PAIRS, split_share},
 };
 const size_t kvr_figure_count = KVR_COUNT(kvr_figures);
 
-void kvr_figure_print(kvr_buf *out, const kvr_figure *figure, const kvr_result *result) {
-    double value = figure->of(result);
-    if (isnan(value)) {
-        kvr_buf_puts(out, "-");
-    } else if (figure->is_share) {
-        kvr_buf_printf(out, "%.1f%%", 100 * value);
-    } else {
-        kvr_buf_printf(out, "%.3f s", value);
-    }
-}
-
-bool kvr_figure_is_best(const kvr_figure *figure, const kvr_result *result,
-                        const kvr_result *results, size_t count) {
-    bool beats_one = false;
-    for (size_t i = 0; i < count; i++) {
-        double lead = (figure->of(result) - figure->of(&results[i])) * figure->better;
-        if (results[i].refused == 0) {
-            if (lead < 0) {
-                return false;
-            }
-            beats_one |= lead > 0;
-        }
-    }
-    return beats_one && result->refused == 0;
-}
-
-static void add_row(kvr_buf *out, const kvr_result *result, size_t name_width,
-                    const kvr_result *results, size_t count) {
-    size_t start = out->size;
-    kvr_log_escape(out, kvr_text_of(result->policy));
-    kvr_buf_printf(out, "%*s", (int)(name_width - KVR_MIN(name_width, out->size - start)), "");
-    kvr_buf cell = {0};
-    for (const kvr_figure *figure = kvr_figures; figure < kvr_figures + kvr_figure_count;
-         figure++) {
-        kvr_buf_clear(&cell);
-        kvr_buf_puts(&cell, kvr_figure_is_best(figure, result, results, count) ? "* " : "");
-        kvr_figure_print(&cell, figure, result);
-        kvr_buf_printf(out, " %*s", COLUMN_WIDTH - 1, kvr_buf_string(&cell));
-    }
-    kvr_buf_free(&cell);
-    kvr_result_print_troubles(out, result, "  ");
-    kvr_buf_puts(out, "\n");
-}
-
-void kvr_result_print_troubles(kvr_buf *out, const kvr_result *result, const char *before) {
-    if (result->refused > 0) {
-        kvr_buf_printf(out, "%s%" PRIu64 " refused", before, result->refused);
-        before = ", ";
-    }
-    if (result->policy_errors > 0) {
-        kvr_buf_printf(out, "%s%" PRIu64 " hook errors", before, result->policy_errors);
-    }
-}
-
-void kvr_results_table(kvr_buf *out, const kvr_result *results, size_t count, const char *setting) {
-    size_t name_width = strlen("policy");
-    for (size_t i = 0; i < count; i++) {
-        name_width = KVR_MAX(name_width, strlen(results[i].policy));
-    }
-    kvr_log_escape(out, kvr_text_of(setting));
-    kvr_buf_printf(out, "\n\n%-*s", (int)name_width, "policy");
+const kvr_figure *kvr_figure_find(kvr_text key) {
     for (size_t i = 0; i < kvr_figure_count; i++) {
-        kvr_buf_printf(out, "%*s", COLUMN_WIDTH, kvr_figures[i].title);
-    }
-    kvr_buf_puts(out, "\n");
-    for (size_t i = 0; i < count; i++) {
-        add_row(out, &results[i], name_width, results, count);
-    }
-    kvr_buf_printf(out, "\n%s'busiest' is the largest share of the requests on one worker.\n",
-                   count > 1 ? "* marks the best. " : "");
-}
-
-void kvr_results_json(kvr_buf *out, const kvr_result *results, size_t count) {
-    kvr_json_open(out, '[');
-    for (const kvr_result *result = results; result < results + count; result++) {
-        kvr_buf_puts(out, result > results ? ",\n" : "\n");
-        kvr_json_open(out, '{');
-        kvr_json_put_string(kvr_json_key(out, "policy"), result->policy);
-        for (size_t i = 0; i < kvr_figure_count; i++) {
-            kvr_json_put_rounded(kvr_json_key(out, kvr_figures[i].key), kvr_figures[i].of(result),
-                                 6);
+        if (kvr_text_is(key, kvr_figures[i].key)) {
+            return &kvr_figures[i];
         }
-        kvr_json_put_u64(kvr_json_key(out, "refused"), result->refused);
-        kvr_json_put_u64(kvr_json_key(out, "policy_errors"), result->policy_errors);
-        kvr_json_close(out, '}');
     }
-    kvr_buf_puts(out, "\n]\n");
-}
-
-void kvr_result_free(kvr_result *result) {
-    free(result->workers);
-    result->workers = NULL;
+    return NULL;
 }

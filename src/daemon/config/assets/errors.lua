@@ -1,6 +1,6 @@
--- Mistakes in a configuration's text that Lua passes over, or describes poorly.
+-- Errors in a configuration's text that Lua passes over, or describes poorly.
 
-local mistakes = {}
+local errors = {}
 
 local LOOKALIKES = {
   ["\194\160"] = "a no-break space",
@@ -56,7 +56,7 @@ end
 --- Lua keeps the last of two equal keys, and drops the first in silence.
 ---@param source string
 ---@return string? message
-function mistakes.find_repeated_key(source)
+function errors.find_repeated_key(source)
   local open, previous = {}, nil ---@type (table<string, integer>|false)[], string?
   for at, word in words(source) do
     local keys = open[#open]
@@ -79,7 +79,7 @@ end
 ---@param source string
 ---@param message string
 ---@return string message
-function mistakes.explain(source, message)
+function errors.explain(source, message)
   if source:find("^\255\254") or source:find("^\254\255") then
     return "it is saved as UTF-16; save it as UTF-8"
   end
@@ -98,4 +98,4 @@ function mistakes.explain(source, message)
   return message
 end
 
-return mistakes
+return errors

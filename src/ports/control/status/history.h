@@ -1,15 +1,16 @@
-/* history.h: the last ten minutes of the proxy's hits, so that the status page opens on a chart. */
-#ifndef KVR_STATUS_HISTORY_H
-#define KVR_STATUS_HISTORY_H
+/* history.h: the last ten minutes of traffic, so that the status page opens on its charts. */
+#ifndef KVR_PORTS_CONTROL_STATUS_HISTORY_H
+#define KVR_PORTS_CONTROL_STATUS_HISTORY_H
 
-#include "core/base/buf.h"
+#include "ports/control/status/summary.h"
 
 enum { KVR_HISTORY_SAMPLES = 600 };
 
-/* Totals since the start, over the requests for which the engine reported its hit. */
+/* Totals since the start. */
 typedef struct {
     double time_s;
-    uint64_t requests;
+    kvr_request_totals all;
+    uint64_t requests; /* this and the rest are of the proxied requests whose hit is known */
     uint64_t prompt_tokens;
     uint64_t best_tokens;
     uint64_t predicted_tokens;

@@ -6,19 +6,29 @@
 
 #include "core/base/assets.h"
 
+#define ASSET(name) "src/ports/control/status/assets/" name
+
+static const char *const styles[] = {ASSET("page.css"), NULL};
+static const char *const scripts[] = {ASSET("common.js"),  ASSET("overview.js"),
+                                      ASSET("workers.js"), ASSET("decisions.js"),
+                                      ASSET("poll.js"),    NULL};
+
 static void put_asset(kvr_buf *out, const char *path) {
     kvr_text content = kvr_asset_find(path);
     kvr_buf_add(out, content.data, content.size);
 }
 
-static void put_element(kvr_buf *out, const char *tag, const char *nonce, const char *path) {
+static void put_element(kvr_buf *out, const char *tag, const char *nonce,
+                        const char *const *paths) {
     kvr_buf_printf(out, "<%s nonce=\"%s\">\n", tag, nonce);
-    put_asset(out, path);
+    for (; *paths; paths++) {
+        put_asset(out, *paths);
+    }
     kvr_buf_printf(out, "</%s>\n", tag);
 }
 
-/* The script only ever sets text. Should that slip, the browser still runs nothing without this
- * reply's nonce, parses no string as markup, and talks to no other origin. */
+/* The script only ever sets text. Should a bug change that, the browser still runs nothing without
+ * this reply's nonce, parses no string as markup, and talks to no other origin. */
 static void put_headers(kvr_buf *out, const char *nonce) {
     kvr_buf_printf(out,
                    "Content-Security-Policy: default-src 'none'; script-src 'nonce-%s'; "
@@ -36,9 +46,9 @@ void kvr_page_serve(kvr_http_call *call) {
 
     kvr_buf headers = {0}, body = {0};
     put_headers(&headers, nonce);
-    put_asset(&body, "src/ports/control/status/assets/page.html");
-    put_element(&body, "style", nonce, "src/ports/control/status/assets/page.css");
-    put_element(&body, "script", nonce, "src/ports/control/status/assets/page.js");
+    put_asset(&body, ASSET("page.html"));
+    put_element(&body, "style", nonce, styles);
+    put_element(&body, "script", nonce, scripts);
 
     kvr_http_reply page = {.status = 200,
                            .content_type = "text/html; charset=utf-8",
