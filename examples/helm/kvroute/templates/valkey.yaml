@@ -1,14 +1,16 @@
+{{- if and (gt (int .Values.replicas) 1) (not .Values.valkey.url) }}
+{{- $name := printf "%s-valkey" (include "kvroute.name" .) }}
 # Where the replicas share their in-flight load. Nothing in it needs to outlast a restart.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: kvroute-valkey
+  name: {{ $name }}
 spec:
   selector:
-    matchLabels: {app: kvroute-valkey}
+    matchLabels: {{ include "kvroute.valkeyLabels" . }}
   template:
     metadata:
-      labels: {app: kvroute-valkey}
+      labels: {{ include "kvroute.valkeyLabels" . }}
     spec:
       automountServiceAccountToken: false
       securityContext:
@@ -17,7 +19,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
-          image: valkey/valkey:8
+          image: {{ .Values.valkey.image }}
           args: [--save, ""]
           ports:
             - containerPort: 6379
@@ -28,20 +30,21 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: kvroute-valkey
+  name: {{ $name }}
 spec:
-  selector: {app: kvroute-valkey}
+  selector: {{ include "kvroute.valkeyLabels" . }}
   ports:
     - port: 6379
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: kvroute-valkey
+  name: {{ $name }}
 spec:
   podSelector:
-    matchLabels: {app: kvroute-valkey}
+    matchLabels: {{ include "kvroute.valkeyLabels" . }}
   ingress:
     - from:
         - podSelector:
-            matchLabels: {app: kvroute}
+            matchLabels: {{ include "kvroute.labels" . }}
+{{- end }}
