@@ -97,7 +97,7 @@ describe("the configuration", function()
     for setting, warning in pairs({
       ["listen = '0.0.0.0:1'"] = "KVROUTE_TOKEN",
       ["proxy = '127.0.0.1:8090'"] = "the same address",
-      ["trace_out = 'x'"] = "it needs a proxy",
+      ["trace_out = 'x'"] = "--trace-out needs --proxy",
       ["token_file = 'absent'"] = "absent: No such file",
       ["workers = { 'http://localhost:1,key_file=absent' }"] = "key_file",
     }) do
@@ -144,7 +144,7 @@ describe("the configuration", function()
       [keys("workers = 'http://HOST'")] = ":2: workers: expected a list",
       [keys("workers = { url = 'http://HOST' }")] = ":2: workers: expected a list",
       [second("{ urll = 'x' }")] = ":4: workers[2].urll: unknown key 'urll'; did you mean 'url'?",
-      [second("'https://HOST'")] = ":4: workers[2]: url: ",
+      [second("'ftp://HOST'")] = ":4: workers[2]: url: ",
       [second("'http://HOST/'")] = "workers[2]: it is listed twice",
       [second("{ model = 'm' }")] = "workers[2]: instance_id: missing",
       [second("{ instance_id = 2^60 }")] = ":4: workers[2].instance_id: expected a whole number",
@@ -280,8 +280,10 @@ describe("a bad flag", function()
       ["did you mean --policies?"] = { "--polices", "x" },
       ["--proxy: "] = { "--proxy", "8000" },
       ["--log-format: expected 'text' or 'json'"] = { "--log-format", "xml" },
+      ["--tokens: expected learn, ask or never"] = { "--tokens", "guess" },
+      ["--tls: expected proxy, control"] = { "--tls", "all" },
       ["--medium: expected NAME=TIER"] = { "--medium", "FS" },
-      ["--worker https://" .. address .. ": url: "] = { "--worker", "https://" .. address },
+      ["--worker ftp://" .. address .. ": url: "] = { "--worker", "ftp://" .. address },
       ["did you mean 'events'?"] = { "--worker", url .. ",evnts=x" },
       ["endpoint: "] = { "--worker", url .. ",events=5557" },
       ["labels.NAME=VALUE"] = { "--worker", url .. ",labels=x" },
@@ -289,6 +291,34 @@ describe("a bad flag", function()
     }) do
       local status, errors = scene.refusal(arguments)
       assert.equal(2, status, errors)
+      assert.matches(complaint, errors, 1, true)
+    end
+  end)
+end)
+
+describe("a worker's ca_file in the configuration", function()
+  it("is found from the file's own directory", function()
+    local source = 'return { workers = { { "https://localhost:1", ca_file = "tls.crt" } } }'
+    local folder = process.temp_dir({ ["kvroute.lua"] = source })
+    local check = { process.binary("kvroute"), "check", folder .. "/kvroute.lua" }
+    assert.equal(1, (process.run(check)))
+    require("tests.support.tls").make(folder)
+    assert.equal(0, (process.run(check)))
+  end)
+end)
+
+describe("a flag that needs another", function()
+  it("stops the start, so that no port is left open in plain text by mistake", function()
+    local files = { "--tls-cert", "a", "--tls-key", "b" }
+    for complaint, arguments in pairs({
+      ["--tls needs --tls-cert"] = { "--tls", "control" },
+      ["need each other"] = { "--tls", "control", "--tls-cert", "a" },
+      ["--tls-cert needs --tls,"] = files,
+      ["--tls proxy needs --proxy"] = { "--tls", "proxy", unpack(files) },
+      ["--picker-health needs --picker"] = { "--picker-health", "127.0.0.1:0" },
+    }) do
+      local status, errors = scene.refusal(arguments)
+      assert.equal(1, status, errors)
       assert.matches(complaint, errors, 1, true)
     end
   end)

@@ -100,6 +100,15 @@ describe("discovery by DNS", function()
     await_hosts(start("--discover", url_at(NAME .. ".")), "127.0.0.1")
   end)
 
+  it("finds IPv6 addresses in a search domain though the bare name fails", function()
+    resolver:serve({
+      [NAME] = { aaaa = { "::1" } },
+      ["engines.prod"] = { code = Resolver.SERVFAIL },
+    })
+
+    await_hosts(start("--discover", url_at("engines.prod")), "[::1]")
+  end)
+
   it("removes nobody when the resolver has gone", function()
     local router = discover()
     resolver:stop()

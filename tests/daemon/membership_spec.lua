@@ -54,7 +54,7 @@ describe("membership by the API", function()
       { { endpoint = "tcp://127.0.0.1" }, 400, "endpoint" },
       { { replay_endpoint = "no-scheme" }, 400, "replay_endpoint" },
       { { endpoint = publisher.endpoint, bind = true }, 400, "bind" },
-      { { url = "https://" .. scene.address() }, 400, "url" },
+      { { url = "ftp://" .. scene.address() }, 400, "url" },
       { { key_file = "key" }, 400, "key_file" },
     }) do
       local body = { instance_id = 2, model_name = "m", endpoint = publisher.endpoint }

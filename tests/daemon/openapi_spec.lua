@@ -14,7 +14,8 @@ describe("docs/openapi.json", function()
 
   it("lists the daemon's routes and no others, as does the manual", function()
     local served, documented = {}, {}
-    for method, path in process.read_file("src/ports/control/routes.c"):gmatch('{"(%u+)", "([^"]+)"') do
+    local source = process.read_file("src/ports/control/routes.c")
+    for method, path in source:gmatch('{"(%u+)", "([^"]+)"') do
       served[#served + 1] = method .. " " .. path
     end
     for path, item in pairs(openapi.document.paths) do

@@ -236,3 +236,40 @@ describe("--shadow", function()
     assert.equal(0, router:metric("kvroute_policy_errors_total"))
   end)
 end)
+
+describe("the configuration's policies", function()
+  after_each(scene.close)
+
+  it("change on a reload, so that a shadow can be tried and then promoted", function()
+    local function prefers(id)
+      local source = "return { score = function(w) return w.instance_id == %d and 1 or 0 end }"
+      return process.temp_dir({ ["score.lua"] = source:format(id) })
+    end
+    local first, second = prefers(1), prefers(2)
+    local path = process.temp_dir({ ["kvroute.lua"] = "return {}" }) .. "/kvroute.lua"
+    local router = scene.router({ "--config", path })
+    scene.rank(router, 1)
+    scene.rank(router, 2)
+    local function configure(settings, ...)
+      process.write_file(path, ("return { %s }"):format(settings:format(...)))
+      return router:request("POST", "/reload").json
+    end
+
+    local state = configure("policies = %q, shadow = %q", first, second)
+    assert.same({ first, second }, { state.directory, state.shadow.directory })
+    assert.equal(1, router:route({ 1 }).instance_id)
+    assert.equal(1, router:call("GET", "/policy").shadow.disagreements)
+
+    state = configure("policies = %q", second)
+    assert.same({ second, http.null }, { state.directory, state.shadow })
+    assert.equal(http.null, state.config.needs_restart)
+    assert.equal(2, router:route({ 1 }).instance_id)
+    process.write_file(second .. "/score.lua", process.read_file(first .. "/score.lua"))
+    process.wait_for(function() return router:route({ 1 }).instance_id == 1 end, "an edit there")
+
+    state = configure("policies = %q", first .. "/absent")
+    assert.matches("absent", state.error)
+    assert.equal(second, state.directory)
+    assert.equal("ok", configure("").status)
+  end)
+end)

@@ -2,6 +2,7 @@ local Redis = require("tests.support.redis")
 local process = require("tests.support.process")
 local replicas = require("tests.support.replicas")
 local socket = require("socket")
+local tls = require("tests.support.tls")
 
 local UP, OTHERS = "kvroute_load_store_up", "kvroute_other_replicas"
 
@@ -152,6 +153,35 @@ describe("shared load", function()
       assert.equal(0, router:metric(UP))
     end)
   end
+
+  it("speaks TLS to a store that it can verify, and to no other", function()
+    local port, cert, key = process.free_port(), tls.files()
+    replicas.own(Redis.start({
+      "--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key,
+      "--tls-auth-clients", "no",
+    }))
+    local address = "127.0.0.1:" .. port
+    local a = start(("rediss://%s?ca_file=%s"):format(address, cert))
+    local b = start(("redis://%s/0?ssl=true&ssl_ca_certs=%s"):format(address, cert))
+    reserve(a, 1)
+    await_load(b, "active_requests", 1)
+
+    local wary = start("rediss://" .. address)
+    wary.process:wait_for_log("the TLS handshake failed")
+    assert.equal(0, wary:metric(UP))
+  end)
+
+  it("refuses a store that has become a replica, until it is a primary again", function()
+    local redis = replicas.own(Redis.start())
+    local router = start(redis.url)
+    replicas.await_metric(router, 1, UP)
+    redis:command("REPLICAOF", "127.0.0.1", tostring(process.free_port()))
+    router.process:wait_for_log("it is a replica")
+    assert.equal(0, router:metric(UP))
+
+    redis:command("REPLICAOF", "NO", "ONE")
+    replicas.await_metric(router, 1, UP)
+  end)
 
   it("drops a connection that brings a huge message, and goes on sharing", function()
     local a, b, redis = start_pair()

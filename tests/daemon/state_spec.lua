@@ -166,7 +166,7 @@ describe("the state file", function()
     end)
 
     it("reads a version 1 file that an earlier release wrote", function()
-      process.write_file(path, assert(process.read_file("tests/data/version-1.snapshot")))
+      process.write_file(path, assert(process.read_file("tests/release/0.1.0/version-1.snapshot")))
       local router = start()
 
       assert.equal("east", router:listener(7).labels.zone)

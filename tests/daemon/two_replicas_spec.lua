@@ -138,6 +138,8 @@ describe("two replicas and four engines", function()
       local earlier = turns[next_chat] or 0
       turns[next_chat] = earlier + 1
       settle(router)
+      -- The other's last turn can still count as load, and a busy fleet may move a chat.
+      process.wait_for(function() return router:metric(OUTSIDE) == 0 end, "an idle fleet")
       local reply = router:proxy("POST", "/v1/completions", completion(history(next_chat)))
       assert.equal(200, reply.status)
       assert.equal(TURN_TOKENS * earlier, reply.json.usage.prompt_tokens_details.cached_tokens)

@@ -20,11 +20,12 @@ describe("kvroute demo", function()
     process.wait_for(function() return not http.request(port, "GET", "/health") end, "it to close")
   end
 
-  it("shows its five scenes, exits with 0 and leaves nothing behind", function()
+  it("shows its six scenes, exits with 0 and leaves nothing behind", function()
     local demo = start()
 
     assert.equal(0, demo:wait(120), demo:log())
-    assert.equal(5, select(2, demo:stdout():gsub("✓", "")))
+    assert.equal(6, select(2, demo:stdout():gsub("✓", "")))
+    assert.matches("x-kvroute-tokens: learned;wait_ms=0", demo:stdout(), 1, true)
     assert.matches('reason="unknown_medium"} 1', demo:stdout(), 1, true)
     assert.not_matches("[%z\1-\9\27]", demo:stdout()) -- no colours in a pipe
     assert.equal("", demo:stderr())

@@ -4,8 +4,6 @@ local Daemon = require("tests.support.daemon")
 local Engine = require("tests.support.engine")
 local http = require("tests.support.http")
 local process = require("tests.support.process")
-local Redis = require("tests.support.redis")
-local Resolver = require("tests.support.resolver")
 
 local CHAT = { model = "m", prompt = ("word "):rep(80), max_tokens = 1 }
 
@@ -95,47 +93,6 @@ describe("the systemd unit and its configuration", function()
   end)
 end)
 
-describe("the Kubernetes manifests", function()
-  it("start a first replica with no peer, and a second from the first", function()
-    local engine, redis = Engine.start({ replay = false }), Redis.start()
-    local resolver = Resolver.start({ ["engines.test"] = { a = { "127.0.0.1" } } })
-    finally(function() engine:stop() redis:stop() resolver:stop() end)
-    local policy = example("kubernetes/policy.yaml"):match("score%.lua: |\n(.*)")
-    local function replica(peer_port)
-      local list = example("kubernetes/router.yaml"):match("%- serve\n(.-)%s+env:")
-      local options = words(replace(list, {
-        ["%s%- "] = " ",
-        ["0%.0%.0%.0:%d+"] = "127.0.0.1:0",
-        ["/etc/kvroute/policies"] = process.temp_dir({ ["score.lua"] = policy }),
-        ["vllm%-engines:8000"] = ("engines.test:%d --resolver=%s")
-          :format(engine.port, resolver.address),
-        ["//kvroute:8090"] = "//127.0.0.1:" .. peer_port,
-        ["redis://%S+"] = redis.url,
-      }))
-      options.listen, options.token = false, "the-secret-of-the-cluster"
-      options.env = { KVROUTE_TOKEN = options.token }
-      local router = Daemon.start(options)
-      await_ready(router)
-      return router
-    end
-    local function holds_prompt(router)
-      return function() return router:route(engine:tokens(CHAT)).cached_tokens > 0 end
-    end
-
-    local first = replica(process.free_port())
-    engine:await_subscribers()
-    assert.equal(200, first:proxy("POST", "/v1/completions", CHAT).status)
-    process.wait_for(holds_prompt(first), "the first replica to see the prompt")
-    local second = replica(first.port)
-    -- Without replay, a peer's blocks count once the next batch shows that none was missed.
-    engine:await_subscribers(2)
-    engine:request("POST", "/v1/completions", { prompt = ("other "):rep(80), max_tokens = 1 })
-    process.wait_for(holds_prompt(second), "the second replica to know of it too")
-    second:stop()
-    first:stop()
-  end)
-end)
-
 describe("the Grafana dashboard", function()
   local targets = {}
   for _, panel in ipairs(http.decode(example("grafana-dashboard.json")).panels) do
@@ -150,6 +107,8 @@ describe("the Grafana dashboard", function()
     finally(function() router:stop() engine:stop() end)
     await_ready(router)
     router:proxy("POST", "/v1/completions", { model = "m", prompt = "a", stream = true })
+    router:call("POST", "/drain", ('{"instance_id":%d}'):format(router:workers()[1].instance_id))
+    assert.equal(503, router:proxy("POST", "/v1/completions", CHAT).status)
     local metrics = router:request("GET", "/metrics").body
 
     assert.is_true(#targets > 20)

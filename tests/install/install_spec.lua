@@ -75,6 +75,13 @@ local function describe_installation(title, install)
         ./route]]))
     end)
 
+    it("embeds a policy's queue in C", function()
+      assert.equal(("sent\n"):rep(8) .. "held\nheld\nsent\nsent\n", as_user([[
+        cc -std=c11 -Wall -Wextra -Werror "$examples/embedding/queue.c" -o queue \
+          $(pkg-config --cflags --libs kvroute) -Wl,-rpath,"$(pkg-config --variable=libdir kvroute)"
+        ./queue "$examples/policies/fair-shares"]]))
+    end)
+
     it("embeds in LuaJIT", function()
       assert.equal(ROUTED, as_user('luajit "$examples/embedding/route.lua"'))
     end)

@@ -31,6 +31,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -75,19 +76,20 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.05)
 
 
+def say(rng: random.Random, role: str, count: int) -> dict[str, str]:
+    return {"role": role, "content": " ".join(rng.choices(WORDS.split(), k=count))}
+
+
 def make_chats(args: argparse.Namespace) -> list[Chat]:
     """Each chat as the list of its requests. The assistant's turns are scripted."""
     rng = random.Random(args.seed)
-
-    def say(role: str, count: int) -> dict[str, str]:
-        return {"role": role, "content": " ".join(rng.choices(WORDS.split(), k=count))}
-
-    systems = [say("system", SYSTEM_WORDS) for _ in range(args.systems)]
+    systems = [say(rng, "system", SYSTEM_WORDS) for _ in range(args.systems)]
     chats = []
     for _ in range(args.chats):
-        chat = [[rng.choice(systems), say("user", OPENING_WORDS)]]
+        chat = [[rng.choice(systems), say(rng, "user", OPENING_WORDS)]]
         while len(chat) < args.turns:
-            chat.append([*chat[-1], say("assistant", LATER_WORDS), say("user", LATER_WORDS)])
+            turn = [say(rng, "assistant", LATER_WORDS), say(rng, "user", LATER_WORDS)]
+            chat.append([*chat[-1], *turn])
         chats.append(chat)
     return chats
 
@@ -97,7 +99,10 @@ class Fleet:
         self.args = args
         self.engines: list[str] = [url.rstrip("/") for url in args.engines]
         self.model = call(self.engines[0] + "/v1/models")["data"][0]["id"]
-        self.chats = make_chats(args)
+
+    @cached_property
+    def chats(self) -> list[Chat]:
+        return make_chats(self.args)
 
     def ask(self, url: str, messages: Messages) -> Result:
         result = Result(messages)
@@ -203,9 +208,9 @@ def warm(fleet: Fleet) -> dict[str, Any]:
         for engine in fleet.engines:
             greeting = {"role": "user", "content": "Hi"}
             fleet.ask(engine, [{"role": "system", "content": system}, greeting])
-    with socket.socket() as deaf:  # a replay endpoint that refuses every connection
-        deaf.bind(("127.0.0.1", 0))
-        with serve(fleet, f",replay=tcp://127.0.0.1:{deaf.getsockname()[1]}") as router:
+    with socket.socket() as closed:  # a replay endpoint that refuses every connection
+        closed.bind(("127.0.0.1", 0))
+        with serve(fleet, f",replay=tcp://127.0.0.1:{closed.getsockname()[1]}") as router:
             return fleet.measure(lambda _: router.proxy)
 
 

@@ -31,7 +31,7 @@ describe("the Lua wrappers", function()
   end
 
   for name, new in pairs({ policy = kvroute.Policy.load, router = kvroute.Router.new }) do
-    it(("free a %s that is collected"):format(name), function()
+    process.with_gc64(it, pending)(("free a %s that is collected"):format(name), function()
       collect()
       local before, held = mapped_mib(), {}
       for i = 1, 8 do

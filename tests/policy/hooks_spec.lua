@@ -71,11 +71,14 @@ describe("what hooks see", function()
       active_requests = 2, active_tokens = 30, pending_prefill_tokens = 20,
       resident_tokens = 16, capacity_tokens = 999,
       engine_running = 3, engine_waiting = 4, engine_kv_usage = 0.5, engine_age_s = 2,
+      engine_booked = 2, role = "both", condition = "healthy", failures = 0, has_adapter = "false",
+      metrics = "worker.metrics",
     }, shown(1))
     assert.same({
       model = "model", lora_name = "a", cache_salt = "s", prompt_tokens = 100, common_tokens = 96,
       max_tokens = 5, session = "chat", time_s = 2, worker_count = 1, fleet_requests = 2,
-      headers = "request.headers",
+      headers = "request.headers", dry_run = "true", has_tokens = "true", stream = "false", try = 1,
+      priority = 0, tenant_requests = 0, tenant_tokens = 0, waited_s = 0,
     }, shown(2))
     assert.same({ ["x-tier"] = "gold" }, shown(3))
     assert.same({ zone = "b" }, shown(4))
@@ -95,7 +98,8 @@ describe("what hooks see", function()
     fleet:finish(decision, { cached_tokens = 16, output_tokens = 9 })
 
     assert.same({ ok = "true", prompt_tokens = 40, predicted_tokens = 32, cached_tokens = 16,
-      output_tokens = 9, ttft_s = 1, latency_s = 3, session = "chat", time_s = 3 }, shown(1))
+      output_tokens = 9, ttft_s = 1, latency_s = 3, session = "chat", time_s = 3, result = "ok" },
+      shown(1))
   end)
 
   it("is a worker's exact name, and its labels as they are now", function()

@@ -39,7 +39,8 @@ describe("a policy directory", function()
     assert.equal(0, fleet:route(prompt).chosen.score)
     assert.same({
       gate = false, key = false, group = true, weight = false, score = true, pick = false,
-      finish = false,
+      finish = false, start = false, split = false, accept = false, done = false, hold = false,
+      order = false,
     }, fleet.router:policy_info().defined)
   end)
 

@@ -20,7 +20,7 @@ local MISTAKES = {
   { "while true do pcall(function() while true do end end) end", "time limit", runaway = true },
   { "local function f() return 1 + f() end f()", "stack overflow", runaway = true },
   { "('a'):rep(200):find(('a-'):rep(12) .. 'b')", "slow pattern", runaway = true },
-  { "kept = ('x'):rep(2 ^ 27)", "memory limit of 64 MiB", runaway = true },
+  { "kept = ('x'):rep(2 ^ 27)", "memory limit of 64 MiB", runaway = true, capped = true },
 }
 
 local function score_file()
@@ -65,6 +65,7 @@ describe("in the daemon", function()
   after_each(scene.close)
 
   for length, mistake in ipairs(MISTAKES) do
+    local it = mistake.capped and process.with_gc64(it, pending) or it
     it(("`%s` costs one fallback and a counter"):format(mistake[1]), function()
       start({ ["score.lua"] = score_file() }, 4)
       for _ = 1, 30 do -- enough to compile

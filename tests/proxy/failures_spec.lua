@@ -7,8 +7,30 @@ local EVENT = 'data: {"choices":[]}\n\n'
 local SHUTDOWN = 'data: {"error":{"message":"stopping","code":500}}\n\ndata: [DONE]\n\n'
 local OK = { Puppet.reply({ ok = true }) }
 
-describe("the proxy's handling of failures", function()
+--- Leaves a connection to each engine in the proxy's pool.
+local function warm_pool(rig)
+  local function set_all(path)
+    for _, worker in ipairs(rig.router:workers()) do
+      rig.router:call("POST", path, { url = worker.url })
+    end
+  end
+  for _, engine in ipairs(rig.engines) do
+    set_all("/drain")
+    rig.router:call("POST", "/undrain", { url = engine.url })
+    local reply, used = rig:post({ model = "m" }, "/v1/embeddings")
+    assert(used == engine or reply.json.error.code == "policy_refused", reply.body)
+  end
+  set_all("/undrain")
+end
+
+local function failures(is_warm)
   local rig = Rig.new()
+  function rig:serve(options)
+    Rig.serve(self, options)
+    if is_warm then
+      warm_pool(self)
+    end
+  end
   after_each(function() rig:stop() end)
 
   --- Serves the rig's engines under a policy that prefers them in order.
@@ -30,6 +52,7 @@ describe("the proxy's handling of failures", function()
     assert.equal(code, reply.json.error.code)
     assert.equal(status >= 500 and "server_error" or "invalid_request_error", reply.json.error.type)
     assert.is_string(reply.json.error.message)
+    assert.equal(status == 503 and "1" or nil, reply.headers["retry-after"])
   end
 
   it("goes to the next best worker when a connection is refused", function()
@@ -96,7 +119,7 @@ describe("the proxy's handling of failures", function()
 
   it("relays a 4xx, and ejects nobody", function()
     local first, second = pair(OK)
-    for _, status in ipairs({ 400, 401, 404, 422, 429, 400 }) do
+    for _, status in ipairs({ 400, 401, 404, 422, 400, 400, 400 }) do
       first:set({ [CHAT] = { Puppet.reply('{"error":"no"}', status, "Retry-After: 3\r\n") } })
       local reply = rig:post(Rig.chat("Hi"))
       assert.same({ status, '{"error":"no"}' }, { reply.status, reply.body })
@@ -112,8 +135,14 @@ describe("the proxy's handling of failures", function()
     end
     rig:serve()
 
+    local before = rig.router:metric("kvroute_proxy_requests_total")
     assert_error(502, "engine_failed", rig:post(Rig.chat("Hi")))
-    assert.equal(3, rig.router:metric("kvroute_proxy_requests_total"))
+    assert.equal(before + 3, rig.router:metric("kvroute_proxy_requests_total"))
+    local seen = 0
+    for _, engine in ipairs(rig.engines) do
+      seen = seen + #engine:seen(CHAT)
+    end
+    assert.equal(3, seen)
   end)
 
   it("relays the last engine's own server error", function()
@@ -222,6 +251,15 @@ describe("the proxy's handling of failures", function()
     rig:puppet({ [CHAT] = OK })
     rig:serve()
     local reply = rig:post('{"logit_bias":{"5":-Infinity},"model":"m"}')
+    assert.same({ ok = true }, reply.json)
+  end)
+
+  it("leaves a compressed body to the engine", function()
+    rig:behind(OK)
+    local reply = rig:post("\31\139", CHAT, { ["content-encoding"] = "gzip" })
     assert.equal("unreadable_body", rig:decision(reply).blind)
   end)
-end)
+end
+
+describe("the proxy's handling of failures on new connections", function() failures(false) end)
+describe("the proxy's handling of failures on pooled connections", function() failures(true) end)

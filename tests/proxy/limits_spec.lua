@@ -1,6 +1,7 @@
 local Puppet = require("tests.proxy.puppet")
 local Rig = require("tests.proxy.rig")
 local process = require("tests.support.process")
+local socket = require("socket")
 
 local CHAT = Rig.CHAT
 local OK = { Puppet.reply({}) }
@@ -30,6 +31,9 @@ describe("the proxy's limits", function()
   end)
 
   it("routes a prompt of a million tokens, as text and as ids", function()
+    if process.binary("kvroute"):find("build-tsan/", 1, true) then
+      pending("a million tokens (under ThreadSanitizer, the engine misses its health checks)")
+    end
     local settings = { blocks = 70000, max_model_len = 2000000 }
     rig:fleet(2, settings, { "--tokenize-timeout", "60" })
     local body = { prompt = ("a b c d "):rep(250000), max_tokens = 1 }
@@ -88,9 +92,9 @@ describe("the proxy's limits", function()
 
   it("outlives running out of descriptors, and blames no engine", function()
     local engine = rig:behind(OK, { prefix = { "prlimit", "--nofile=64" } })
-    local clients = {}
-    for i = 1, 80 do
-      clients[i] = rig:connect()
+    local clients = { rig:connect() }
+    for i = 2, 80 do
+      clients[i] = assert(socket.connect("127.0.0.1", rig.router.proxy_port))
     end
     rig.router:wait_for_log("no file descriptor for another connection")
 

@@ -2,6 +2,7 @@ local Puppet = require("tests.proxy.puppet")
 local Rig = require("tests.proxy.rig")
 local http = require("tests.support.http")
 local process = require("tests.support.process")
+local tls = require("tests.support.tls")
 
 local PYTHON = os.getenv("KVROUTE_PYTHON") or "python3"
 local FINDS_OPENAI = "import importlib.util as u, sys; sys.exit(not u.find_spec('openai'))"
@@ -15,8 +16,8 @@ describe("OpenAI's Python client", function()
   after_each(function() rig:stop() end)
 
   local function run(...)
-    local url = "http://127.0.0.1:" .. rig.router.proxy_port
-    return process.run({ PYTHON, "tests/proxy/openai_client.py", url, ... }, { timeout_s = 120 })
+    return process.run({ PYTHON, "tests/proxy/openai_client.py", rig.router.proxy_url, ... },
+      { timeout_s = 120, env = { SSL_CERT_FILE = tls.everywhere and tls.files() } })
   end
 
   it("gets every kind of reply, streamed and not, and the proxy's errors", function()

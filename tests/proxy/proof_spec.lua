@@ -113,7 +113,7 @@ describe("what the proxy shows of its work", function()
 
   it("records a trace with no text, which the simulator replays", function()
     local path = process.temp_dir() .. "/trace.jsonl"
-    rig:fleet(2, nil, { "--trace-out", path })
+    rig:fleet(2, nil, { "--tokens", "ask", "--trace-out", path })
     local first = rig:post(Rig.chat(words("secret", 300), { max_tokens = 7, user = "secret" }))
     rig:post(Rig.chat({ "Be brief.", words("secret", 300), "Yes", "Why?" }))
     rig:post(Rig.chat(words("secret", 300), { cache_salt = "secret" }))

@@ -47,6 +47,13 @@ local function read_request(tcp)
   end
   local length = tonumber(request.headers["content-length"]) or 0
   request.body = length > 0 and receive(tcp, length) or ""
+  while request.headers["transfer-encoding"] do
+    local size = tonumber(receive(tcp, "*l"), 16)
+    request.body = request.body .. receive(tcp, size + 2):sub(1, size)
+    if size == 0 then
+      break
+    end
+  end
   return request
 end
 

@@ -108,7 +108,7 @@ describe("the proxy's relaying", function()
   end
 
   it("cancels the tokenizer's work too", function()
-    local engines = { rig:fleet(2, nil, { "--tokenize-timeout", "60" }) }
+    local engines = { rig:fleet(2, nil, { "--tokens", "ask", "--tokenize-timeout", "60" }) }
     for _, engine in ipairs(engines) do
       engine:set({ tokenize_ms = 60000 })
     end
@@ -122,8 +122,9 @@ describe("the proxy's relaying", function()
 
   it("reuses a connection to the engine, and then closes it by itself", function()
     local engine = rig:behind({ Puppet.reply({}) })
-    rig:post(Rig.chat("One"))
-    rig:post(Rig.chat("Two"))
+    local client = rig:connect() -- each I/O thread has its own pool
+    client:request("POST", CHAT, Rig.chat("One"))
+    client:request("POST", CHAT, Rig.chat("Two"))
 
     local seen = engine:seen(CHAT)
     assert.equal(seen[1].connection, seen[2].connection)
@@ -132,8 +133,9 @@ describe("the proxy's relaying", function()
 
   it("sends a request again if its pooled connection was stale", function()
     local engine = rig:behind({ Puppet.reply({}), Puppet.CLOSE_AT_NEXT_REQUEST })
+    local client = rig:connect()
     for _ = 1, 3 do
-      assert.equal(200, rig:post(Rig.chat("Hi")).status)
+      assert.equal(200, client:request("POST", CHAT, Rig.chat("Hi")).status)
     end
     assert.equal("up", rig.router:worker(engine.url).health)
   end)

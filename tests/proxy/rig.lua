@@ -79,7 +79,7 @@ end
 function Rig:serve(options)
   options = options or {}
   local files = { ["config.lua"] = "return " .. (options.config or "{}") }
-  local argv = { proxy = true, prefix = options.prefix, unpack(options) }
+  local argv = { proxy = true, prefix = options.prefix, tls = options.tls, unpack(options) }
   local function flag(name, value)
     table.insert(argv, name)
     table.insert(argv, value)
@@ -190,6 +190,7 @@ function Rig:stop()
   if router then
     router:stop()
   end
+  http.tls_ports = {} -- a later plain server may get the same port
   assert(ok, failure)
 end
 

@@ -181,13 +181,17 @@ describe("the proxy's routing", function()
     end)
   end)
 
-  describe("for tokens", function()
+  describe("with --tokens ask", function()
+    local function fleet(settings, ...)
+      return rig:fleet(2, settings, { "--tokens", "ask", ... })
+    end
+
     local function tokenizations(source)
       return rig.router:metric("kvroute_proxy_tokenizations_total", source)
     end
 
     it("asks /render once, and remembers the answer", function()
-      rig:fleet(2)
+      fleet()
       rig:post(Rig.chat("Hi"))
       rig:post(Rig.chat("Hi", { temperature = 1, stream = true }))
       assert.same({ 1, 1 }, { tokenizations("render"), tokenizations("memory") })
@@ -196,7 +200,7 @@ describe("the proxy's routing", function()
     end)
 
     it("asks /tokenize only about what it handles faithfully", function()
-      rig:fleet(2, { render = false })
+      fleet({ render = false })
       assert.equal(http.null, blindness(Rig.chat("Hi")))
       assert.equal(1, tokenizations('"tokenize"'))
 
@@ -216,7 +220,7 @@ describe("the proxy's routing", function()
     end)
 
     it("falls back to /tokenize when /render goes away", function()
-      for _, engine in ipairs({ rig:fleet(2) }) do
+      for _, engine in ipairs({ fleet() }) do
         engine:set({ render = false })
       end
       assert.equal(http.null, blindness(Rig.chat("Hi")))
@@ -224,7 +228,7 @@ describe("the proxy's routing", function()
     end)
 
     it("does not ask where they could not change the choice, or match", function()
-      local first = rig:fleet(2)
+      local first = fleet()
       local picture = { { type = "image_url", image_url = { url = "data:,x" } } }
       assert.equal("media", blindness(Rig.chat({ "Be brief.", picture })))
       first:kill()
@@ -234,7 +238,7 @@ describe("the proxy's routing", function()
     end)
 
     it("lets a hung tokenizer delay no other request", function()
-      for _, engine in ipairs({ rig:fleet(2, nil, { "--tokenize-timeout", "60" }) }) do
+      for _, engine in ipairs({ fleet(nil, "--tokenize-timeout", "60") }) do
         engine:set({ tokenize_ms = 60000 })
       end
       rig:open(Rig.chat("Hi"))
@@ -249,7 +253,7 @@ describe("the proxy's routing", function()
     end)
 
     it("waits only until the deadline, places by text, and then stops asking", function()
-      for _, engine in ipairs({ rig:fleet(2, nil, { "--tokenize-timeout", "0.05" }) }) do
+      for _, engine in ipairs({ fleet(nil, "--tokenize-timeout", "0.05") }) do
         engine:set({ tokenize_ms = 60000 })
       end
       local first, home = rig:post(Rig.chat(words("a", 100)))
@@ -261,7 +265,7 @@ describe("the proxy's routing", function()
     end)
 
     it("turns from a tokenizer that was late to one that is not", function()
-      rig:fleet(2):set({ tokenize_ms = 60000 })
+      fleet():set({ tokenize_ms = 60000 })
       for i = 1, 8 do
         rig:post(Rig.chat(words(i, 5)))
       end
@@ -275,7 +279,7 @@ describe("the proxy's routing", function()
     ["no tokenizer"] = { render = false, tokenize = false },
   }) do
     it("follows each chat's own history with " .. name, function()
-      rig:fleet(3, settings)
+      rig:fleet(3, settings, { "--tokens", "ask" })
       local system = words("system", 300)
       local function set(action, engine)
         rig.router:call("POST", action, { instance_id = rig.router:worker(engine.url).instance_id })
@@ -339,7 +343,7 @@ describe("the proxy's routing", function()
   end)
 
   it("otherwise lets a guess go, once events have had time to confirm it", function()
-    rig:fleet(2, { blocks = 16 }, { config = "{ confirm_s = 0.05 }" })
+    rig:fleet(2, { blocks = 16 }, { "--tokens", "ask", config = "{ confirm_s = 0.05 }" })
     local _, home = rig:post(Rig.chat(words("a", 200)))
     warm(home, Rig.chat({ words("b", 250), "Hi" }))
     process.wait_for(function() return rig.router:metric("kvroute_guesses") == 1 end) -- of its text
@@ -382,6 +386,13 @@ describe("the proxy's routing", function()
       it("keeps siblings with one long new prefix together, by " .. name, function()
         settings.paused = true
         rig:fleet(4, settings, { "--tokenize-timeout", "20" })
+        local served = {} -- by each worker, since the default hands work to one that has had none
+        for i = 1, 4 do
+          served[i] = rig.router:route({ i }, { reserve = true }).reservation_id
+        end
+        for _, id in ipairs(served) do
+          rig.router:call("DELETE", "/reservations/" .. id)
+        end
         local shared = words("shared", 4000)
         local running = burst(6, function(i) return Rig.chat({ shared, words(i, 20) }) end)
         assert.same({ 0, 0, 0, 6 }, running)

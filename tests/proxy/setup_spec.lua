@@ -73,8 +73,9 @@ describe("setting a worker up by its URL", function()
     })
     rig:serve()
 
-    assert.equal("exact, from its KV events and /render", advice(exact))
-    assert.matches("^exact.*/tokenize.*%-%-enable%-scale%-out", advice(no_render))
+    assert.equal("exact, from its KV events; prompts are learned from their tags, or from /render "
+      .. "if it echoes none", advice(exact))
+    assert.matches("^exact.*learned from their tags.*/tokenize", advice(no_render))
     assert.matches("^guessed.*%-%-kv%-events%-config '{\"enable_kv_cache_events", advice(no_events))
     assert.matches("^guessed.*%-%-kv%-events%-config '{\"publisher", advice(sglang))
     assert.matches("^guessed.*connects out", advice(outward))
@@ -155,15 +156,6 @@ describe("setting a worker up by its URL", function()
     rig:serve()
     local reply = rig:post(Rig.chat("Hi"), CHAT, { authorization = "Bearer k" })
     assert.same({ 200, http.null }, { reply.status, rig:decision(reply).blind })
-  end)
-
-  it("refuses https://, and says what to do instead", function()
-    local status, _, log = process.run({
-      process.binary("kvroute"), "serve", "--listen", "127.0.0.1:0",
-      "--worker", "https://127.0.0.1:1",
-    })
-    assert.not_equal(0, status)
-    assert.matches("https:// is not supported.*TLS tunnel", log)
   end)
 
   it("merges the engines' models", function()

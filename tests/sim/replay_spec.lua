@@ -9,8 +9,8 @@ describe("a replay", function()
 
   it("takes the time that the engine's settings give", function()
     local request = line(0, { 1, 2 }, 11)
-    local ttft_s = 8e-3 + 1025 * (32e-6 + 512 * 1e-9)
-    local latency_s = ttft_s + 10 * (8e-3 + 1025 * 40e-9)
+    local ttft_s = 1e-3 + 1025 * (21e-6 + 512 * 0.8e-9)
+    local latency_s = ttft_s + 10 * (7e-3 + 1029.5 * 43e-9)
     for _, slowdown in ipairs({ 1, 3 }) do
       local result = replay("--slowdown " .. slowdown, "default", request)
       assert.near(slowdown * ttft_s, result.ttft_mean_s, 1e-6)
@@ -18,8 +18,8 @@ describe("a replay", function()
     end
 
     local words = "--step-ms 100 --step-tokens 500 --prefill-us 1000 --attention-ns 0"
-    local result = replay(words .. " --context-ns 0", "default", request)
-    assert.same({ 1.325, 2.325 }, { result.ttft_mean_s, result.latency_mean_s })
+    local result = replay(words .. " --context-ns 0 --request-ms 5", "default", request)
+    assert.same({ 1.33, 2.39 }, { result.ttft_mean_s, result.latency_mean_s })
   end)
 
   it("brings requests closer together with --speedup", function()
@@ -55,13 +55,30 @@ describe("a replay", function()
 
   it("serves from the host tier what the GPU evicted, and tells the router", function()
     local trace = { line(0, { 1, 2 }), line(5000, { 3, 4 }), line(10000, { 1, 2 }) }
-    local small = "--workers 1 --cache-tokens 1024"
+    local small = "--workers 1 --cache-tokens 1536"
     local with_host = small .. " --host-tokens 4096"
     assert.equal(0, replay(small, "default", unpack(trace)).hit_rate)
     assert.near(1024 / 3075, replay(with_host, "default", unpack(trace)).hit_rate, 1e-6)
 
     local policy = sim.policy("score = function(w) return w.cpu_tokens ~= 1024 and 1 or nil end")
     assert.equal(1, replay(with_host, policy, unpack(trace)).refused)
+  end)
+
+  it("refuses what no worker could hold, without blaming the policy", function()
+    local trace = sim.trace(line(0, { 1, 2, 3 }), line(0, { 4 }), line(900, { 4 }))
+    local words = "--cache-tokens 1024 --policies default library:round-robin --trace"
+    local _, output = sim.run(words, trace)
+    assert.matches("\ndefault +%* 49.9%%[^\n]+1 refused %(too_long%)", output)
+  end)
+
+  it("has workers that differ in speed, memory and labels", function()
+    local pools = "--pool count=2 slowdown=3,cache_tokens=9000,labels.zone=east"
+    local policy = sim.policy([[score = function(worker)
+      return worker.labels.zone == "east" and worker.capacity_tokens == 9000 and 1 or 0
+    end]])
+    local slow, usual = replay(pools, policy, line(0, { 1 })), replay("", policy, line(0, { 1 }))
+    assert.equal(3, slow.workers)
+    assert.near(3 * usual.latency_mean_s, slow.latency_mean_s, 1e-5)
   end)
 
   it("hides the output's length until a request has finished", function()
@@ -82,9 +99,9 @@ describe("a replay", function()
   end)
 
   it("stays finite at the ends of its ranges", function()
-    local words = "--speedup 0.001 --slowdown 1e6 --cache-tokens 1 --event-delay-ms 1e9"
+    local words = "--speedup 0.001 --slowdown 1e6 --cache-tokens 2147483647 --event-delay-ms 1e9"
     local result = replay(words, "default", line(-9e12, { 1 }, 2 ^ 24), line(9e12, { 1 }))
-    assert.is_true(result.hit_rate == 0 and result.latency_mean_s > 1e10)
+    assert.is_true(result.served == 2 and result.latency_mean_s > 1e10)
   end)
 end)
 
@@ -122,7 +139,7 @@ describe("the default policy", function()
 
   it("beats its closest rivals when prompts differ in length", function()
     local words = "--chats 1000 --turns 1 --system-tokens 0 --message-tokens 12000"
-    assert.is_true(against_the_best(words .. " --start-gap-s 0.15") < 0.95)
+    assert.is_true(against_the_best(words .. " --start-gap-s 0.08") < 0.95)
   end)
 
   it("keeps up with them on short chats with one system prompt", function()

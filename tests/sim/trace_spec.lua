@@ -63,6 +63,54 @@ describe("a trace", function()
     assert.same({ 9 * 64 / 1000, 1 }, { result.hit_rate, result.busiest_share })
   end)
 
+  it("can be in AIPerf's form, where a turn adds to its history and waits for it", function()
+    local turn = '{"session_id": "a", "input_length": %d, "output_length": 513, "delay": %d}\n'
+    local result = replay(turn:format(512, 0), turn:format(511, 60000))
+    assert.near(1024 / (512 + 1536), result.hit_rate, 1e-6)
+    assert.near(2 / (60 + 2 * result.latency_mean_s), result.requests_per_s, 1e-6)
+  end)
+
+  it("takes an AIPerf turn that repeats its session's first block as the whole prompt", function()
+    local result = replay((PLAIN:gsub("{", '{"session_id": "a", ')))
+    assert.equal(expected.hit_rate, result.hit_rate)
+  end)
+
+  it("can be in Bailian's form, with seconds, blocks of 16 and chains of chats", function()
+    local form = '{"chat_id": %d, "parent_chat_id": %d, "timestamp": %s, "input_length": 40, '
+      .. '"output_length": 5, "type": "text", "turn": 1, "hash_ids": [7, 8, %d]}\n'
+    local trace = sim.trace(form:format(1, -1, 0.5, 1), form:format(2, 1, 60.5, 2),
+      form:format(3, 2, 120.5, 3))
+    local _, output = sim.run("--policies library:session --trace", trace)
+    assert.matches("in Bailian's form: 3 requests in 120 s.* 53.3%%.* 100.0%%", output)
+  end)
+
+  describe("in WEKA's form", function()
+    local SESSION = [[{
+  "id": "one", "block_size": 64, "hash_id_scope": "local",
+  "requests": [
+    {"t": 0, "in": 130, "out": 1, "hash_ids": [1, 2], "think_time": 0},
+    {"t": 1, "type": "subagent", "requests": [{"t": 0, "in": 70, "out": 1, "hash_ids": [9]}]},
+    {"t": 900, "in": 200, "out": 1, "hash_ids": [1, 2, 3], "think_time": 890}
+  ]
+}
+]]
+
+    it("is a directory of sessions, whose ids are their own, with sub-agents", function()
+      local directory = process.temp_dir({ ["a.json"] = SESSION, ["b.json"] = SESSION, x = "?" })
+      local result = sim.results("--workers 1 --policies default --trace", directory)[1]
+      assert.same({ 6, 128 / 400 }, { result.served, result.hit_rate })
+      assert.near(6 / 300, result.requests_per_s, 1e-4) -- the pause is cut
+      assert.same(result, replay(SESSION, (SESSION:gsub("\n", ""))))
+    end)
+
+    it("is repeated by agents with new text", function()
+      local words = "--agents 2 --max-think-s 9 --duration-s 2000 --policies default --workers 1"
+      local result = sim.results(words .. " --trace", sim.trace(SESSION))[1]
+      assert.near(2 * 3 / (9 + 1), result.requests_per_s, 0.01)
+      assert.near(128 / 400, result.hit_rate, 0.01)
+    end)
+  end)
+
   for message, text in pairs({
     ["2: hash_ids: invalid JSON"] = A .. B:sub(1, B:find("%[") - 1),
     ["3: timestamp is missing"] = "\r\n\r\n" .. A:gsub("timestamp", "time"),
@@ -74,6 +122,10 @@ describe("a trace", function()
     ["1: hash_ids has 2 ids, but 32 tokens make 1 blocks of 512"] = A:gsub("1025", "32"),
     ["2: block_size is 500 here, but 512"] = A .. B:gsub("{", '{"block_size": 500, '),
     ["1: expected one object on each line, found an array"] = "[\n" .. A .. "]",
+    ["1: the prompt is given as text_input"] = '{"timestamp": 0, "text_input": "Hello"}',
+    ["1: delay: expected a time from 0"] = A:gsub('"timestamp": 0', '"delay": -1'),
+    ["1: requests[1]: out is missing"] = '{"requests": [{"in": 1, "out": 1, "hash_ids": []},'
+      .. '{"in": 1, "hash_ids": []}]}',
     ["1: the file is in UTF-16"] = "\255\254{\0",
     ["1: the file is compressed"] = "\31\139\8\0",
     [" the trace has no requests"] = "\n\n",

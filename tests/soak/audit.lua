@@ -67,9 +67,14 @@ local function count_blocks(router, engine, rank)
   end
 end
 
---- Fails unless the router and the engines agree that nothing is in flight.
+--- Fails unless the router and the engines agree that nothing is in flight or in the queue.
 function audit.idle(fleet)
   process.wait_for(function()
+    for _, gauge in ipairs({ "kvroute_proxy_active_requests", "kvroute_model_queued_requests" }) do
+      if fleet.router:metric(gauge) > 0 then
+        return false
+      end
+    end
     for _, engine in ipairs(fleet.engines) do
       local worker = fleet.router:worker(engine.id)
       if engine:stats().running > 0 or not next(worker.listeners) then
@@ -92,6 +97,7 @@ end
 --- Adds to `answers`, and to the tokens `credited` and `held`, in `totals`.
 function audit.credit(fleet, bodies, totals)
   each_rank(fleet, function(engine, rank)
+    assert(engine:stats().corruptions == 0, "a decoder was given a handle that it must not use")
     engine:lose(0)
     catch_up(fleet.router, engine, rank)
     count_blocks(fleet.router, engine, rank)

@@ -14,11 +14,23 @@ local ENGINES = {
   { blocks = 400, events = false, tokenize = false, render = false },
 }
 
--- Guesses fill their limit early, so that any later growth is a leak.
-local CONFIGURATION = "return { guess_mb = 1 }"
+local PAIRS = {
+  { blocks = 400, nixl = true },
+  { blocks = 300, nixl = true, ranks = 2 },
+  { blocks = 400, nixl = true },
+  { blocks = 200, nixl = true, host_blocks = 600 },
+  { blocks = 300, nixl = true, replay = false },
+  { blocks = 300, nixl = true, echo_session = false },
+}
+local PREFILLERS = 2 -- the first of those
+
+-- Guesses and what is learned fill their limits early, so that any later growth is a leak.
+local CONFIGURATION = "return { guess_mb = 1, learned_mb = 1, first_output_s = 3 }"
+local QUEUE = "return { hold = function(worker) return worker.active_requests >= 2 end }"
 
 local function scoring(body)
-  return "return { score = function(worker, request) " .. body .. " end }"
+  return "return { split = function() return math.random() < 0.7 end, "
+    .. "score = function(worker, request) " .. body .. " end }"
 end
 
 local GOOD_POLICIES = {
@@ -54,22 +66,23 @@ local function pick(list)
 end
 
 local function register(self, engine)
-  self.router:register({ instance_id = engine.id, url = engine.url })
+  self.router:register({ instance_id = engine.id, url = engine.url, role = engine.role })
 end
 
-function Fleet.start(counts)
+function Fleet.start(counts, has_pairs)
   local self = setmetatable({ counts = counts, engines = {}, cures = {}, killed_s = {} }, Fleet)
-  self.policies = process.temp_dir()
+  self.policies = process.temp_dir({ ["queue.lua"] = QUEUE, ["score.lua"] = GOOD_POLICIES[2][2] })
   local config = process.temp_dir({ ["kvroute.lua"] = CONFIGURATION })
   self.router = Daemon.start({
     "--config", config .. "/kvroute.lua", "--policies", self.policies,
     "--state", config .. "/state", "--state-interval", "5",
     proxy = true,
   })
-  for id, settings in ipairs(ENGINES) do
+  for id, settings in ipairs(has_pairs and PAIRS or ENGINES) do
     local engine = Engine.start(settings)
     engine:set({ token_ms = 2, prefill_us_per_token = 20, adapters = { "a1", "a2" } })
     engine.id, self.engines[id] = id, engine
+    engine.role = has_pairs and (id <= PREFILLERS and "prefill" or "decode") or nil
     register(self, engine)
   end
   return self
@@ -83,9 +96,21 @@ function Fleet:any()
   return pick(self.engines)
 end
 
+--- A mishap that changes one of an engine's settings, while its health check keeps passing.
+local function setting(name, ill, well)
+  return function(_, engine)
+    engine:set({ [name] = ill })
+    return function() engine:set({ [name] = well }) end
+  end
+end
+
 -- A mishap that lasts returns its cure.
 local MISHAPS = {
+  ["engines failing with 500"] = setting("fail_status", 500, 0),
+  ["engines hanging"] = setting("hang", true, false),
+  ["engines overloaded"] = setting("fail_status", 429, 0),
   ["engine restarts"] = function(self, engine)
+    assert(engine:stats().corruptions == 0, "a decoder was given a handle that it must not use")
     engine:kill()
     self.killed_s[engine.url] = process.now()
     return function() engine:restart() end
@@ -103,10 +128,7 @@ local MISHAPS = {
   ["cache resets"] = function(_, engine)
     engine:request("POST", "/reset_prefix_cache", "")
   end,
-  ["tokenizer stalls"] = function(_, engine)
-    engine:set({ tokenize_ms = 5000 })
-    return function() engine:set({ tokenize_ms = 0 }) end
-  end,
+  ["tokenizer stalls"] = setting("tokenize_ms", 5000, 0),
   ["adapter changes"] = function(self, engine)
     engine:set({ adapters = { self.adapter(), "b" .. math.random(1e6) } })
   end,

@@ -1,4 +1,4 @@
--- Runs the soak for tools/soak, whose arguments are the seconds and the seed.
+-- Runs the soak for tools/soak, whose arguments are the seconds, the seed and perhaps "pairs".
 
 local process = require("tests.support.process")
 local soak = require("tests.soak.soak")
@@ -10,7 +10,8 @@ local function report(result, round, rounds)
   io.flush()
 end
 
-local passed, result = xpcall(soak, debug.traceback, tonumber(arg[1]), tonumber(arg[2]), report)
+local passed, result =
+  xpcall(soak, debug.traceback, tonumber(arg[1]), tonumber(arg[2]), arg[3] == "pairs", report)
 process.clean_up()
 if not passed then
   io.stderr:write(result, "\nThe soak failed, with seed ", arg[2], ".\n")

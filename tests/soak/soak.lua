@@ -44,11 +44,11 @@ local function check_flat(router, result, seconds)
 end
 
 --- Calls `report` with the result so far after each checkpoint, and returns the result.
-return function(seconds, seed, report)
+return function(seconds, seed, has_pairs, report)
   math.randomseed(seed)
   local counts = setmetatable({}, { __index = function() return 0 end })
   local result = { counts = counts, answers = 0, credited = 0, held = 0, memory_kb = {} }
-  local fleet = Fleet.start(counts)
+  local fleet = Fleet.start(counts, has_pairs)
   local traffic = Traffic.new(fleet, counts)
   audit.idle(fleet)
   audit.credit(fleet, {}, result)
@@ -65,13 +65,18 @@ return function(seconds, seed, report)
   assert(result.credited > 0, "the router credited nothing, so the checkpoints proved nothing")
   check_flat(fleet.router, result, seconds)
   for _, name in ipairs({ "events_total", "batches_missed_total", "engine_restarts_total",
-    "policy_errors_total", "policy_reloads_total" }) do
+    "policy_errors_total", "policy_reloads_total", "proxy_retries_total", "queue_holds_total" }) do
     counts["kvroute_" .. name] = fleet.router:metric("kvroute_" .. name)
   end
   for _, outcome in ipairs({ "ok", "error" }) do
     assert(fleet.router:metric("kvroute_policy_reloads_total", outcome) > 0,
       "no policy edit ended in " .. outcome)
   end
+  counts["remote prefills"] = fleet.router:metric("kvroute_pair_prefills_total", '"remote"')
+  assert(counts.kvroute_queue_holds_total > 0, "no request was held, so the queue was not tried")
+  assert(has_pairs == (counts["remote prefills"] > 0), "the pairs were not tried")
+  assert(counts["requests that failed on three engines"] <= 0.02 * counts["requests completed"] + 1,
+    "over 2% of the requests failed")
   fleet:stop()
   return result
 end

@@ -77,18 +77,32 @@ local function start_client(self)
   end
 end
 
--- Some engine always serves the base model, so only an adapter's request may be turned away.
-local function refusal(client, status, body)
+local function failed_tries(router, head)
+  local count = 0
+  local id = head:match("x%-kvroute%-request%-id: (%x+)")
+  for _, try in ipairs(router:call("GET", "/decisions/" .. id).tries) do
+    count = count + ((try.outcome == "engine_error" or try.outcome == "unanswered") and 1 or 0)
+  end
+  return count
+end
+
+-- Some engine always serves the base model. So only an adapter's request may be turned away, or one
+-- that has met as many failing engines as a request may.
+local function refusal(self, client, status, head, body)
   assert(http.decode(body).error.message, body)
-  assert(client.model ~= "m", "a request that an engine could have served failed: " .. client.reply)
-  return ("requests answered %s, for an adapter that had gone"):format(status)
+  if client.model ~= "m" then
+    return ("requests answered %s, for an adapter that had gone"):format(status)
+  end
+  assert(failed_tries(self.fleet.router, head) >= 3,
+    "a request that an engine could have served failed: " .. client.reply)
+  return "requests that failed on three engines"
 end
 
 local function outcome(self, client)
   local status, head, body = client.reply:match("^HTTP/1%.1 (%d+)(.-\r\n)\r\n(.*)$")
   assert(status, "the proxy closed a connection without a reply")
   if status ~= "200" then
-    return refusal(client, status, body)
+    return refusal(self, client, status, head, body)
   end
   head = head:lower()
   local length = tonumber(head:match("content%-length: (%d+)"))

@@ -95,6 +95,10 @@ function Browser:submit(selector, text)
   command(self, "POST", "/element/" .. id .. "/value", { text = text .. ENTER })
 end
 
+function Browser:resize(width, height)
+  command(self, "POST", "/window/rect", { width = width, height = height })
+end
+
 --- The errors in the console since the last call.
 function Browser:errors()
   return command(self, "POST", "/se/log", { type = "browser" })

@@ -5,6 +5,7 @@
 
 local http = require("tests.support.http")
 local process = require("tests.support.process")
+local tls = require("tests.support.tls")
 
 local Daemon = {}
 Daemon.__index = Daemon
@@ -13,6 +14,7 @@ Daemon.MODEL = "m"
 
 --- The list part of `options` is more arguments. The rest is optional:
 ---   proxy   true, or a port, opens the proxy at `proxy_port`
+---   tls     true serves the proxy over TLS
 ---   listen  the control port's address; false leaves it to the configuration
 ---   token   sent with each request to the control port
 ---   env     as for process.spawn
@@ -25,7 +27,14 @@ function Daemon.start(options)
       argv[#argv + 1] = word
     end
   end
-  add(process.binary("kvroute"), "serve", unpack(options))
+  add(process.binary("kvroute"), "serve")
+  if options.proxy and os.getenv("KVROUTE_IO_THREADS") then
+    add("--io-threads", os.getenv("KVROUTE_IO_THREADS"))
+  end
+  add(unpack(options))
+  if options.proxy and (options.tls or tls.everywhere) then
+    add(tls.flags("proxy"))
+  end
   if options.listen ~= false then
     add("--listen", options.listen or "127.0.0.1:0")
   end
@@ -35,13 +44,20 @@ function Daemon.start(options)
   local child = process.spawn(argv, { env = options.env })
   local self = setmetatable({ process = child, pid = child.pid, token = options.token }, Daemon)
   self.port = tonumber(child:wait_for_log("control port at http://%S+:(%d+)%D", 120))
-  self.proxy_port = tonumber(child:log():match("proxy at http://%S+:(%d+)%D"))
+  local scheme, port = child:log():match("proxy at (https?)://%S+:(%d+)%D")
+  if port then
+    self.proxy_port, self.proxy_url = tonumber(port), scheme .. "://127.0.0.1:" .. port
+    http.tls_ports[self.proxy_port] = scheme == "https"
+  end
   self.url = "http://127.0.0.1:" .. self.port
   return self
 end
 
 for _, name in ipairs({ "log", "wait_for_log", "signal", "wait", "stop", "kill" }) do
   Daemon[name] = function(self, ...)
+    if self.proxy_port and (name == "stop" or name == "kill" or name == "wait") then
+      http.tls_ports[self.proxy_port] = nil -- the next server on that port may be plain
+    end
     return self.process[name](self.process, ...)
   end
 end

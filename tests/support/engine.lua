@@ -1,9 +1,9 @@
--- A simulated vLLM in a process of its own (tests/programs/standin.c).
+-- A simulated vLLM in a process of its own (tests/programs/mock_engine.c).
 --
 --   local engine = Engine.start({ ranks = 2, token_ms = 5 })
 --   finally(function() engine:stop() end)
 --
--- The settings are those of src/sim/mock_engine/mock_engine.h, with `host` and `port` for its address.
+-- The settings are those of src/sim/mock_engine/mock_engine.h; `host` and `port` give the address.
 
 local http = require("tests.support.http")
 local process = require("tests.support.process")
@@ -34,7 +34,7 @@ end
 --- Starts the process, and pins its ports for the next start.
 local function launch(self)
   local settings = self.settings
-  self.process = process.spawn({ process.binary("tests/standin"), http.encode(settings) })
+  self.process = process.spawn({ process.binary("tests/mock_engine"), http.encode(settings) })
   self.control_port = tonumber(self.process:wait_for_log("controls on port (%d+)\n"))
   self.port = tonumber(self.process:log():match("engine on port (%d+)"))
   self.pid, self.host = self.process.pid, settings.host or "127.0.0.1"
@@ -80,7 +80,8 @@ function Engine:hit(body, rank)
 end
 
 --- Returns `requests`, `running`, `completed`, `aborted`, `tokenizations`, `prompt_tokens`,
---- `cached_tokens`, `last_seq` (by rank from 1; -1 before any batch), and `last_request`, which has
+--- `cached_tokens`, `failed`, the pairs' `remote_prefills`, `leases`, `expired_leases`, `pulls` and
+--- `corruptions`, `last_seq` (by rank from 1; -1 before any batch), and `last_request`, which has
 --- `path`, `body` and `headers` with names in lower case. Each of `ranks` has the
 --- `gpu_blocks` and `cpu_blocks` that it holds.
 function Engine:stats()

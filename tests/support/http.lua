@@ -2,10 +2,14 @@
 
 local cjson = require("cjson").new()
 local socket = require("socket")
+local tls = require("tests.support.tls")
 
 local PATIENCE_S = 20
 
 local http = { null = cjson.null, decode = cjson.decode }
+
+--- The ports that speak TLS, each with true or the path of its CA file.
+http.tls_ports = {}
 
 --- JSON. Empty tables become arrays, except at the top and under the key `labels`.
 function http.encode(value)
@@ -26,6 +30,13 @@ function http.connect(port, host)
   end
   tcp:settimeout(PATIENCE_S)
   tcp:setoption("tcp-nodelay", true)
+  local trusted = http.tls_ports[port]
+  if trusted then
+    tcp, failure = tls.wrap(tcp, PATIENCE_S, trusted == true and tls.files() or trusted)
+    if not tcp then
+      return nil, failure
+    end
+  end
   return setmetatable({ socket = tcp, authority = host .. ":" .. port }, Connection)
 end
 

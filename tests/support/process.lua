@@ -29,7 +29,14 @@ local process = {}
 process.now = socket.gettime
 process.sleep = socket.sleep
 
---- The path of a built program: "kvroute", "tests/standin".
+--- `it`, or where LuaJIT lacks GC64, and so gives a policy no arena, a `pending` that says so.
+function process.with_gc64(it, pending)
+  return ffi.abi("gc64") and it or function(name)
+    pending(name .. " (needs a LuaJIT with GC64)")
+  end
+end
+
+--- The path of a built program: "kvroute", "tests/mock_engine".
 function process.binary(name)
   return (os.getenv("KVROUTE_BUILD") or "build") .. "/" .. name
 end
@@ -169,7 +176,8 @@ function Child:wait(timeout_s)
     return "the end of " .. self:describe()
   end, timeout_s)
   local log = self:stderr()
-  if log:find("ERROR: %a+Sanitizer") or log:find("%d: runtime error: ") then
+  if log:find("ERROR: %a+Sanitizer") or log:find("WARNING: ThreadSanitizer")
+    or log:find("%d: runtime error: ") then
     error("a sanitizer stopped " .. self:describe(), 2)
   end
   return self.status

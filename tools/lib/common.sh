@@ -63,4 +63,5 @@ need_python() {
     quietly "$python_bin/pip" install -r "$1"
 }
 
+source tools/lib/counterparts.sh
 source tools/lib/packages.sh

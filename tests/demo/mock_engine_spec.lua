@@ -1,4 +1,4 @@
--- Other specs take the stand-in's word for what an engine does, so it is held to account here.
+-- Other specs take the mock engine's word for what an engine does, so it is held to account here.
 
 local Engine = require("tests.support.engine")
 local http = require("tests.support.http")
@@ -15,7 +15,7 @@ local function chat(fields)
   return body
 end
 
-describe("the stand-in engine", function()
+describe("the mock engine", function()
   local engine
 
   after_each(function() engine:stop() end)
@@ -76,6 +76,77 @@ describe("the stand-in engine", function()
 
     assert.same(before, { engine.url, engine.events, engine.replay })
     assert.equal(0, cached(chat()))
+  end)
+
+  it("fails or hangs on demand, while its health check passes", function()
+    engine = Engine.start({ fail_status = 429 })
+    assert.equal(429, engine:request("POST", "/v1/chat/completions", chat()).status)
+    engine:set({ fail_status = 500, fail_in_stream = true })
+    local reply = engine:request("POST", "/v1/chat/completions", chat({ stream = true }))
+    assert.equal(200, reply.status)
+    assert.matches('"role":"assistant".*data: {"error".*%[DONE%]', reply.body)
+
+    engine:set({ fail_status = 0, hang = true })
+    local connection = http.connect(engine.port)
+    connection:send("POST", "/v1/chat/completions", chat())
+    process.wait_for(function() return engine:stats().running == 1 end)
+    assert.equal(200, engine:request("GET", "/health").status)
+    assert.same({ 2, 0 }, { engine:stats().failed, engine:stats().completed })
+    engine:set({ hang = false })
+    assert.equal(200, connection:read_head().status)
+    connection:close()
+  end)
+
+  describe("as a decoder", function()
+    local prefiller
+
+    before_each(function()
+      engine, prefiller = Engine.start({ nixl = true }), Engine.start({ nixl = true })
+    end)
+    after_each(function() prefiller:stop() end)
+
+    local function prefill()
+      local body = chat({ max_tokens = 1, kv_transfer_params = { do_remote_decode = true } })
+      return prefiller:request("POST", "/v1/chat/completions", body).json.kv_transfer_params
+    end
+
+    local function decode(handle, fields)
+      local body = chat(fields)
+      body.kv_transfer_params = handle
+      return engine:request("POST", "/v1/chat/completions", body)
+    end
+
+    it("pulls a handle's blocks once, and reports the prefill worker's hit", function()
+      local handle = prefill()
+      assert.equal(1, prefiller:stats().leases)
+      assert.equal(0, decode(handle).json.usage.prompt_tokens_details.cached_tokens)
+      assert.same({ 0, 0 }, { prefiller:stats().leases, engine:stats().corruptions })
+      assert.is_true(engine:hit(chat()) > 0)
+      assert.equal(200, decode(handle).status)
+      assert.equal(1, engine:stats().corruptions)
+    end)
+
+    it("frees the blocks of a call that it refuses", function()
+      assert.equal(404, decode(prefill(), { model = "other" }).status)
+      process.wait_for(function() return prefiller:stats().leases == 0 end)
+    end)
+
+    it("fails a call whose prefill worker has restarted", function()
+      local handle = prefill()
+      prefiller:restart()
+      assert.equal(500, decode(handle).status)
+      assert.equal(0, engine:stats().corruptions)
+    end)
+
+    it("fails a call whose prefill worker died, and exits on half a handle", function()
+      local handle = prefill()
+      prefiller:kill()
+      assert.equal(500, decode(handle).status)
+      assert.equal(0, engine:hit(chat()))
+      assert.equal(500, decode({ do_remote_prefill = true }).status)
+      engine.process:wait()
+      engine:kill() -- so that it is not asked to stop
+    end)
   end)
 
   local function assert_fields_within(ours, real, place)
