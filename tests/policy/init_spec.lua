@@ -3,16 +3,6 @@ local support = require("tests.support.policy")
 
 local has = support.has
 
---- As tools/lint finds it, or nil.
-local function language_server()
-  local cache = os.getenv("XDG_CACHE_HOME") or (os.getenv("HOME") or "") .. "/.cache"
-  for _, name in ipairs({ cache .. "/kvroute/luals/bin/", "" }) do
-    if process.installed(name .. "lua-language-server") then
-      return name .. "lua-language-server"
-    end
-  end
-end
-
 describe("kvroute init", function()
   local directory
 
@@ -73,8 +63,8 @@ describe("kvroute init", function()
     assert.matches("cannot write .*Not a directory", errors)
   end)
 
-  local server = language_server()
-  local with_server = server and it or pending
+  local server = "lua-language-server"
+  local with_server = process.installed(server) and it or pending
   with_server("writes stubs with which lua-language-server finds just the mistakes", function()
     process.write_file(directory .. "/weight.lua", [[
       ---@param worker kvroute.Worker
