@@ -25,7 +25,6 @@ typedef enum {
 /* The transfer of a ticket's current try. Zeroed, there is none. */
 typedef struct {
     kvr_connector connector;
-    uint64_t prefiller_id;
     uint64_t transfer_id; /* SGLang's room, or Mooncake's transfer id */
     kvr_buf handle;       /* NIXL's, from the prefiller's reply, until a decoder may have read it */
     kvr_buf reply_headers; /* the lines that name the prefiller and its hit */

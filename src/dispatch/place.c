@@ -154,7 +154,6 @@ static bool add_prefiller(kvr_ticket *ticket) {
     ticket->dispatch->pairs[is_paired ? KVR_PAIR_REMOTE : KVR_PAIR_FALLBACK] += !ticket->is_dry_run;
     if (is_paired) {
         ticket->prefill.is_paired = true;
-        pairing->prefiller_id = ticket->prefill.rank.instance_id;
         evutil_secure_rng_get_bytes(&pairing->transfer_id, sizeof pairing->transfer_id);
         return true;
     }
