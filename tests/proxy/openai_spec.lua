@@ -1,15 +1,15 @@
 local Puppet = require("tests.proxy.puppet")
 local Rig = require("tests.proxy.rig")
 local http = require("tests.support.http")
+local openai = require("tests.support.openai")
 local process = require("tests.support.process")
 local tls = require("tests.support.tls")
 
-local PYTHON = os.getenv("KVROUTE_PYTHON") or "python3"
-local FINDS_OPENAI = "import importlib.util as u, sys; sys.exit(not u.find_spec('openai'))"
+local PYTHON = openai.PYTHON
 
 describe("OpenAI's Python client", function()
-  if not process.installed(PYTHON) or process.run({ PYTHON, "-c", FINDS_OPENAI }) ~= 0 then
-    pending("needs the package `openai`, in python3 or in $KVROUTE_PYTHON")
+  if not openai.installed() then
+    pending(openai.MISSING)
     return
   end
   local rig = Rig.new()
