@@ -11,17 +11,17 @@ function policy.score(worker, request)
   local queue = QUEUE * worker.pending_prefill_tokens + strangers * request.prompt_tokens
   local decode = worker.active_tokens -- each token in flight slows every step
   local fullness = math.min(1, worker.active_tokens / (worker.capacity_tokens or math.huge))
-  -- A worker that is cold, or has sat out AFFINITY rounds, has no cache worth keeping.
+  -- A worker that is cold, or has sat out AFFINITY rounds, pays only for what an idle peer has.
   local cold = worker.resident_tokens < request.prompt_tokens and not last_answer[worker]
   local stale = answers - (last_answer[worker] or 0) > AFFINITY * request.worker_count
   local unused = (cold or stale) and worker.active_requests == 0 and request.fleet_requests > 0
-  local evictions = unused and 0 or AFFINITY * new * (1 + fullness ^ 2)
-  return -(prefill + queue + decode + evictions)
+  local needless = math.max(0, (request.idle_credit_tokens or 0) - worker.credit_tokens)
+  local evictions = unused and needless or new * (1 + fullness ^ 2)
+  return -(prefill + queue + decode + AFFINITY * evictions)
 end
 ---@type fun(worker: kvroute.Worker, outcome: kvroute.Outcome)
 function policy.finish(worker, outcome)
-  answers = answers + (outcome.ok and 1 or 0)
-  last_answer[worker] = outcome.ok and answers or last_answer[worker]
+  if outcome.ok then answers, last_answer[worker] = answers + 1, answers + 1 end
 end
 ---@type fun(decoder: kvroute.Worker, request: kvroute.Request): boolean
 function policy.split(decoder, request)

@@ -71,6 +71,7 @@
 ---@field time_s number as kvroute.now()
 ---@field worker_count integer how many candidates there are
 ---@field fleet_requests number the sum of their `active_requests`
+---@field idle_credit_tokens number the most `credit_tokens` of those with no request in flight
 ---@field headers table<string, string?> by name, in any case
 ---@field prefix_hash fun(self: kvroute.Request, tokens: number): integer of the prompt's start
 

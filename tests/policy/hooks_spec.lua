@@ -78,7 +78,7 @@ describe("what hooks see", function()
       model = "model", lora_name = "a", cache_salt = "s", prompt_tokens = 100, common_tokens = 96,
       max_tokens = 5, session = "chat", time_s = 2, worker_count = 1, fleet_requests = 2,
       headers = "request.headers", dry_run = "true", has_tokens = "true", stream = "false", try = 1,
-      priority = 0, tenant_requests = 0, tenant_tokens = 0, waited_s = 0,
+      priority = 0, tenant_requests = 0, tenant_tokens = 0, waited_s = 0, idle_credit_tokens = 0,
     }, shown(2))
     assert.same({ ["x-tier"] = "gold" }, shown(3))
     assert.same({ zone = "b" }, shown(4))

@@ -89,6 +89,7 @@ struct kvr_frame {
     double now_s;
     double clock_s;
     double fleet_requests;
+    double idle_credit_tokens;
     bool answer;
     uint32_t http_status;
     double retry_after_s;

@@ -191,6 +191,9 @@ local REQUEST = {
   fleet_requests = function()
     return frame.count > 0 and frame.fleet_requests or 0
   end,
+  idle_credit_tokens = function()
+    return frame.count > 0 and frame.idle_credit_tokens or 0
+  end,
   headers = function()
     return headers
   end,

@@ -40,6 +40,7 @@ struct kvr_frame {
     double now_s;   /* since the policy was first told the time */
     double clock_s; /* the router's own */
     double fleet_requests;
+    double idle_credit_tokens;
     bool answer;          /* of `hold` or `split` */
     uint32_t http_status; /* of a refusal */
     double retry_after_s;

@@ -152,17 +152,29 @@ static bool ask_of_all(kvr_policy *policy, kvr_hook_id hook) {
            attempt_each(policy, &policy->shipped, hook, 0, count) == count;
 }
 
+static double idle_credit_tokens(const kvr_candidate *candidates, uint32_t count) {
+    double most = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (candidates[i].credit_tokens > most && candidates[i].active_requests == 0) {
+            most = candidates[i].credit_tokens;
+        }
+    }
+    return most;
+}
+
 static void rate(kvr_policy *policy, kvr_candidate *candidates, uint32_t count) {
     double requests = 0;
     for (uint32_t i = 0; i < count; i++) {
         requests += candidates[i].active_requests;
     }
     policy->host.frame.fleet_requests = requests;
+    policy->host.frame.idle_credit_tokens = 0;
     if (!ask_of_all(policy, KVR_HOOK_WEIGHT)) {
         for (uint32_t i = 0; i < count; i++) {
             candidates[i].credit_tokens = 0;
         }
     }
+    policy->host.frame.idle_credit_tokens = idle_credit_tokens(candidates, count);
     if (!ask_of_all(policy, KVR_HOOK_SCORE)) {
         for (uint32_t i = 0; i < count; i++) {
             candidates[i].score = 0;
@@ -313,6 +325,7 @@ void kvr_policy_order(kvr_policy *policy, const kvr_request_view *const *views, 
 static void show_try(kvr_policy *policy, const kvr_candidate *worker,
                      const kvr_request_view *view) {
     show_workers(policy, worker, 1)->fleet_requests = worker->active_requests;
+    policy->host.frame.idle_credit_tokens = idle_credit_tokens(worker, 1);
     show_request(policy, view);
 }
 
