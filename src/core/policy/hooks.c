@@ -312,7 +312,6 @@ void kvr_policy_order(kvr_policy *policy, const kvr_request_view *const *views, 
     show_request(policy, NULL);
     frame->held = views;
     frame->orders = orders;
-    frame->fleet_requests = 0;
     if (!order_all(policy, &policy->own, (int32_t)count) &&
         !order_all(policy, &policy->shipped, (int32_t)count)) {
         memset(orders, 0, count * sizeof *orders);
@@ -363,7 +362,6 @@ void kvr_policy_finish(kvr_policy *policy, const kvr_candidate *worker,
 void kvr_policy_done(kvr_policy *policy, const kvr_outcome_view *outcome) {
     show_request(policy, outcome->view);
     policy->host.frame.outcome = outcome;
-    policy->host.frame.fleet_requests = 0;
     ask(policy, KVR_HOOK_DONE);
     clear_frame(policy);
 }
