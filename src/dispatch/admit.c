@@ -68,33 +68,19 @@ static void read_field(void *context, kvr_text path, kvr_scalar *value) {
 
 /* The job outlives the request's own memory, so it gets a copy of the headers and of `texts`. */
 static bool copy_for_job(kvr_ticket *ticket, kvr_job_config *config, kvr_text *const *texts) {
-    size_t size = config->header_count * sizeof(kvr_pair);
-    for (uint32_t i = 0; i < config->header_count; i++) {
-        size += config->headers[i].name.size + config->headers[i].value.size;
-    }
-    for (size_t i = 0; texts[i]; i++) {
-        size += texts[i]->size;
-    }
-    kvr_pair *copies = ticket->job_storage = malloc(size + 1);
+    kvr_pair *copies = kvr_pairs_copy(config->headers, config->header_count, texts);
     if (!copies) {
         return false;
     }
-    char *room = (char *)(copies + config->header_count);
     bool hides_keys = ticket->dispatch->options.keys && !ticket->is_route;
     uint32_t count = 0;
     for (uint32_t i = 0; i < config->header_count; i++) {
-        kvr_pair header = config->headers[i];
-        if (!hides_keys || !kvr_keys_is_key_header(header.name)) {
-            copies[count].name = kvr_text_copy(header.name, &room);
-            copies[count++].value =
-                header.value.size > 0 ? kvr_text_copy(header.value, &room) : kvr_text_of("");
+        if (!hides_keys || !kvr_keys_is_key_header(copies[i].name)) {
+            copies[count++] = copies[i];
         }
     }
-    config->headers = copies;
+    config->headers = ticket->job_storage = copies;
     config->header_count = count;
-    for (size_t i = 0; texts[i]; i++) {
-        *texts[i] = kvr_text_copy(*texts[i], &room);
-    }
     return true;
 }
 

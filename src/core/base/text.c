@@ -40,6 +40,33 @@ kvr_text kvr_text_copy(kvr_text text, char **room) {
     return copy;
 }
 
+static kvr_text copy_present(kvr_text text, char **room) {
+    return text.size > 0 ? kvr_text_copy(text, room) : kvr_text_of("");
+}
+
+kvr_pair *kvr_pairs_copy(const kvr_pair *pairs, uint32_t count, kvr_text *const *texts) {
+    size_t size = count * sizeof *pairs;
+    for (uint32_t i = 0; i < count; i++) {
+        size += pairs[i].name.size + pairs[i].value.size;
+    }
+    for (size_t i = 0; texts[i]; i++) {
+        size += texts[i]->size;
+    }
+    kvr_pair *copies = malloc(size + 1);
+    if (!copies) {
+        return NULL;
+    }
+    char *room = (char *)(copies + count);
+    for (uint32_t i = 0; i < count; i++) {
+        copies[i].name = copy_present(pairs[i].name, &room);
+        copies[i].value = copy_present(pairs[i].value, &room);
+    }
+    for (size_t i = 0; texts[i]; i++) {
+        *texts[i] = kvr_text_copy(*texts[i], &room);
+    }
+    return copies;
+}
+
 uint64_t kvr_text_hash(kvr_text text, uint64_t seed) {
     return kvr_hash(text.size > 0 ? text.data : "", text.size, seed);
 }

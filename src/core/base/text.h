@@ -53,6 +53,11 @@ char *kvr_text_dup(kvr_text text);
 /* Copies `text` to `*room`, and moves that past it. An empty text comes back absent. */
 kvr_text kvr_text_copy(kvr_text text, char **room);
 
+/* Returns a copy of `pairs` for the caller to free, or NULL if memory ran out. An empty name or
+ * value stays present. The same block takes each of `texts`, a list that NULL ends, which then
+ * point into it. */
+kvr_pair *kvr_pairs_copy(const kvr_pair *pairs, uint32_t count, kvr_text *const *texts);
+
 /* XXH3 of its bytes. */
 uint64_t kvr_text_hash(kvr_text text, uint64_t seed);
 

@@ -284,27 +284,17 @@ static void copy_borrowed(kvr_job *job) {
                          &request->model,
                          &request->session,
                          &request->prompt.lora_name,
-                         &request->prompt.cache_salt};
+                         &request->prompt.cache_salt,
+                         NULL};
+    for (size_t i = 0; texts[i]; i++) {
+        texts[i]->size = KVR_MIN(texts[i]->size, KVR_MAX_NAME_BYTES);
+    }
     bool with_headers = needs_headers(job->router->policy) || needs_headers(job->router->shadow);
     uint32_t header_count = with_headers ? request->header_count : 0;
-    size_t size = header_count * sizeof(kvr_pair);
-    for (uint32_t i = 0; i < header_count; i++) {
-        size += request->headers[i].name.size + request->headers[i].value.size;
-    }
-    for (size_t i = 0; i < KVR_COUNT(texts); i++) {
-        texts[i]->size = KVR_MIN(texts[i]->size, KVR_MAX_NAME_BYTES);
-        size += texts[i]->size;
-    }
-    kvr_pair *headers = job->copies = malloc(size + 1);
-    request->header_count = headers ? header_count : 0;
-    char *room = headers ? (char *)(headers + header_count) : NULL;
-    for (uint32_t i = 0; i < request->header_count; i++) {
-        headers[i].name = kvr_text_copy(request->headers[i].name, &room);
-        headers[i].value = kvr_text_copy(request->headers[i].value, &room);
-    }
-    request->headers = headers;
-    for (size_t i = 0; i < KVR_COUNT(texts); i++) {
-        *texts[i] = headers ? kvr_text_copy(*texts[i], &room) : (kvr_text){0};
+    request->headers = job->copies = kvr_pairs_copy(request->headers, header_count, texts);
+    request->header_count = job->copies ? header_count : 0;
+    for (size_t i = 0; !job->copies && texts[i]; i++) {
+        *texts[i] = (kvr_text){0};
     }
 }
 

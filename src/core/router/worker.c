@@ -18,26 +18,13 @@ bool kvr_labels_fit(const kvr_pair *labels, uint32_t count) {
     return count <= KVR_MAX_LABELS;
 }
 
-static kvr_text copy_label(kvr_text text, char **room) {
-    return text.size > 0 ? kvr_text_copy(text, room) : kvr_text_of("");
-}
-
 kvr_status kvr_worker_set_labels(kvr_worker *worker, const kvr_pair *labels, uint32_t count) {
     if (!kvr_labels_fit(labels, count)) {
         return KVR_ELIMIT;
     }
-    size_t size = count * sizeof *labels;
-    for (uint32_t i = 0; i < count; i++) {
-        size += labels[i].name.size + labels[i].value.size;
-    }
-    kvr_pair *copies = malloc(size + 1);
+    kvr_pair *copies = kvr_pairs_copy(labels, count, (kvr_text *[]){NULL});
     if (!copies) {
         return KVR_ENOMEM;
-    }
-    char *room = (char *)(copies + count);
-    for (uint32_t i = 0; i < count; i++) {
-        copies[i].name = copy_label(labels[i].name, &room);
-        copies[i].value = copy_label(labels[i].value, &room);
     }
     free((void *)worker->view.labels);
     worker->view.labels = copies;
