@@ -146,7 +146,7 @@ describe("learning from tags", function()
   end)
 
   it("asks an engine that echoes no tag behind the request, which does not wait", function()
-    fleet({ echo_session = false }, { "--tokenize-timeout", "60" })
+    fleet({ echo_session = false })
     local _, home = post(chat("a", 1))
     for turn = 2, 3 do
       local before = rig.router:metric("kvroute_proxy_tokenizations_total")

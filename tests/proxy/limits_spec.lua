@@ -35,7 +35,7 @@ describe("the proxy's limits", function()
       pending("a million tokens (under ThreadSanitizer, the engine misses its health checks)")
     end
     local settings = { blocks = 70000, max_model_len = 2000000 }
-    rig:fleet(2, settings, { "--tokenize-timeout", "60" })
+    rig:fleet(2, settings)
     local body = { prompt = ("a b c d "):rep(250000), max_tokens = 1 }
     local first, home = rig:post(body, "/v1/completions")
     assert.is_true(first.json.usage.prompt_tokens >= 1e6)

@@ -108,7 +108,7 @@ describe("the proxy's relaying", function()
   end
 
   it("cancels the tokenizer's work too", function()
-    local engines = { rig:fleet(2, nil, { "--tokens", "ask", "--tokenize-timeout", "60" }) }
+    local engines = { rig:fleet(2, nil, { "--tokens", "ask" }) }
     for _, engine in ipairs(engines) do
       engine:set({ tokenize_ms = 60000 })
     end

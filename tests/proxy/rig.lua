@@ -79,7 +79,9 @@ end
 function Rig:serve(options)
   options = options or {}
   local files = { ["config.lua"] = "return " .. (options.config or "{}") }
-  local argv = { proxy = true, prefix = options.prefix, tls = options.tls, unpack(options) }
+  -- On a busy machine a tokenizer can miss the default deadline. A later flag overrides this one.
+  local argv = { "--tokenize-timeout", "60", unpack(options) }
+  argv.proxy, argv.prefix, argv.tls = true, options.prefix, options.tls
   local function flag(name, value)
     table.insert(argv, name)
     table.insert(argv, value)

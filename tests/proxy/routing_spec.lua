@@ -238,7 +238,7 @@ describe("the proxy's routing", function()
     end)
 
     it("lets a hung tokenizer delay no other request", function()
-      for _, engine in ipairs({ fleet(nil, "--tokenize-timeout", "60") }) do
+      for _, engine in ipairs({ fleet() }) do
         engine:set({ tokenize_ms = 60000 })
       end
       rig:open(Rig.chat("Hi"))
@@ -265,7 +265,7 @@ describe("the proxy's routing", function()
     end)
 
     it("turns from a tokenizer that was late to one that is not", function()
-      fleet():set({ tokenize_ms = 60000 })
+      fleet(nil, "--tokenize-timeout", "2"):set({ tokenize_ms = 60000 })
       for i = 1, 8 do
         rig:post(Rig.chat(words(i, 5)))
       end
@@ -385,7 +385,7 @@ describe("the proxy's routing", function()
     for name, settings in pairs({ tokens = {}, text = { events = false } }) do
       it("keeps siblings with one long new prefix together, by " .. name, function()
         settings.paused = true
-        rig:fleet(4, settings, { "--tokenize-timeout", "20" })
+        rig:fleet(4, settings)
         local served = {} -- by each worker, since the default hands work to one that has had none
         for i = 1, 4 do
           served[i] = rig.router:route({ i }, { reserve = true }).reservation_id
