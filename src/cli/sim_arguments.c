@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "core/base/cut.h"
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "io/options/fields.h"
@@ -224,15 +225,6 @@ static const char *find_conflict(const kvr_sim_arguments *given, const typed *ra
                                                     : NULL;
 }
 
-/* Cuts what comes before `separator` off the front of `rest`. */
-static kvr_text take_until(kvr_text *rest, char separator) {
-    const char *end = memchr(rest->data, separator, rest->size);
-    kvr_text part = {rest->data, end ? (size_t)(end - rest->data) : rest->size};
-    *rest =
-        (kvr_text){rest->data + part.size + (end != NULL), rest->size - part.size - (end != NULL)};
-    return part;
-}
-
 static kvr_status read_number(const char *name, kvr_text text, double least, double most,
                               double *number, kvr_error *error) {
     kvr_error cause;
@@ -282,7 +274,7 @@ static kvr_status set_pool_field(kvr_sim_group *pool, kvr_text name, kvr_text va
     } else if (pool->label_count == KVR_MAX_LABELS) {
         return kvr_fail(error, KVR_ELIMIT, "--pool has more than %d labels", KVR_MAX_LABELS);
     } else {
-        take_until(&name, '.');
+        kvr_text_cut(&name, '.');
         pool->labels[pool->label_count++] = (kvr_pair){name, value};
     }
     return KVR_OK;
@@ -292,8 +284,8 @@ static kvr_status add_pool(kvr_sim_arguments *to, kvr_text spec, kvr_error *erro
     kvr_sim_group pool = {.count = 1, .slowdown = 1};
     kvr_status status = KVR_OK;
     while (spec.size > 0 && status == KVR_OK) {
-        kvr_text value = take_until(&spec, ',');
-        kvr_text name = take_until(&value, '=');
+        kvr_text value = kvr_text_cut(&spec, ',');
+        kvr_text name = kvr_text_cut(&value, '=');
         status = set_pool_field(&pool, name, value, error);
     }
     to->study.workers = (to->groups.count > 0 ? to->study.workers : 0) + pool.count;
@@ -306,7 +298,7 @@ static kvr_status add_pool(kvr_sim_arguments *to, kvr_text spec, kvr_error *erro
 }
 
 static kvr_status add_target(kvr_sim_arguments *to, kvr_text spec, kvr_error *error) {
-    kvr_text key = take_until(&spec, '=');
+    kvr_text key = kvr_text_cut(&spec, '=');
     kvr_sim_target target = {.figure = kvr_figure_find(key)};
     if (!target.figure || target.figure->better == 0) {
         return kvr_fail(

@@ -10,7 +10,6 @@ kvr_status kvr_loop_start(kvr_daemon *daemon, kvr_error *error);
 /* Returns after SIGTERM or SIGINT; or false if libevent failed. */
 bool kvr_loop_run(kvr_daemon *daemon);
 
-/* Also frees the scratch memory. */
 void kvr_loop_free(kvr_daemon *daemon);
 
 /* With --takeover, takes the ports of a process that serves them, once this one is ready. Call it

@@ -65,7 +65,6 @@ static bool open_picker(kvr_daemon *daemon, kvr_error *error) {
     kvr_address health = config->picker_health ? address_of(config->picker_health) : limits.address;
     kvr_picker_options options = {.gateway = gateway_of(daemon),
                                   .limits = limits,
-                                  .certificate = limits.certificate,
                                   .health_address = config->picker_health ? &health : NULL,
                                   .endpoint_count = config->picker_endpoints,
                                   .is_ready = kvr_control_is_ready,

@@ -56,14 +56,7 @@ static bool check_body(kvr_ticket *ticket, const kvr_submission *submission) {
 
 static void read_field(void *context, kvr_text path, kvr_scalar *value) {
     kvr_ticket *ticket = context;
-    kvr_body_scalar found = kvr_request_body_field(&ticket->body, path, &ticket->dispatch->field);
-    if (found.type == KVR_JSON_STRING) {
-        *value = (kvr_scalar){.type = KVR_SCALAR_STRING, .string = found.text};
-    } else if (found.type == KVR_JSON_NUMBER) {
-        *value = (kvr_scalar){.type = KVR_SCALAR_NUMBER, .number = found.number};
-    } else if (found.type == KVR_JSON_BOOL) {
-        *value = (kvr_scalar){.type = KVR_SCALAR_BOOLEAN, .number = found.boolean};
-    }
+    *value = kvr_request_body_field(&ticket->body, path, &ticket->dispatch->field);
 }
 
 /* The job outlives the request's own memory, so it gets a copy of the headers and of `texts`. */

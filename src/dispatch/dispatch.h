@@ -46,7 +46,7 @@ void kvr_dispatch_write_totals(const kvr_dispatch *dispatch, kvr_prom *prom);
 /* NULL, or static text that says how the instance's hits fall short of the predictions. */
 const char *kvr_dispatch_warning(const kvr_instance *instance);
 
-/* Totals since the start, for one instance or with NULL for all. */
-kvr_hit_totals kvr_dispatch_get_hits(const kvr_dispatch *dispatch, const kvr_instance *instance);
+/* Totals since the start. */
+kvr_hit_totals kvr_dispatch_get_hits(const kvr_dispatch *dispatch);
 
 #endif

@@ -33,7 +33,6 @@ typedef enum {
 
 /* Send the client's request to an engine. */
 typedef struct {
-    uint64_t instance_id;
     uint32_t dp_rank;
     kvr_text url;        /* absent only for POST /route */
     const char *ca_file; /* NULL, or the authorities of an https:// engine */

@@ -67,16 +67,8 @@ uint64_t kvr_request_body_hash(const kvr_request_body *body, uint64_t seed);
  * or null. */
 kvr_text kvr_request_body_find(const kvr_request_body *body, kvr_text path);
 
-typedef struct {
-    kvr_json_type type; /* KVR_JSON_NULL for anything but a string, a number or a boolean */
-    kvr_text text;      /* decoded */
-    double number;
-    bool boolean;
-} kvr_body_scalar;
-
 /* Reads the scalar at a dotted path. A string with escapes replaces the content of `storage`. */
-kvr_body_scalar kvr_request_body_field(const kvr_request_body *body, kvr_text path,
-                                       kvr_buf *storage);
+kvr_scalar kvr_request_body_field(const kvr_request_body *body, kvr_text path, kvr_buf *storage);
 
 /* The session that the client names, in the most specific of the headers and fields that agents
  * use; or an absent text. It borrows from either, and is still escaped: it is only compared. */

@@ -1,15 +1,8 @@
 /* request_field.c: finding single fields in a body that has been read. */
 #include "core/base/bounds.h"
+#include "core/base/cut.h"
 #include "core/base/text.h"
 #include "dispatch/request_body.h"
-
-/* Removes the first name from a dotted path, which is absent after the last. */
-static kvr_text take_name(kvr_text *path) {
-    const char *dot = path->size > 0 ? memchr(path->data, '.', path->size) : NULL;
-    kvr_text name = {path->data, dot ? (size_t)(dot - path->data) : path->size};
-    *path = dot ? (kvr_text){dot + 1, path->size - name.size - 1} : (kvr_text){0};
-    return name;
-}
 
 static kvr_text last_member(kvr_text object, kvr_text wanted) {
     kvr_text found = {0};
@@ -29,33 +22,31 @@ static kvr_text last_member(kvr_text object, kvr_text wanted) {
 }
 
 kvr_text kvr_request_body_find(const kvr_request_body *body, kvr_text path) {
-    kvr_text name = take_name(&path);
+    kvr_text name = kvr_text_cut(&path, '.');
     kvr_text value = {0};
     for (size_t i = body->members.count; i-- > 0 && !value.data;) {
         const kvr_body_member *member = &body->members.items[i];
         value = kvr_text_equal(member->name, name) ? member->value : value;
     }
     while (value.data && path.data) {
-        value = last_member(value, take_name(&path));
+        value = last_member(value, kvr_text_cut(&path, '.'));
     }
     return !value.data || kvr_text_is(value, "null") ? (kvr_text){0} : value;
 }
 
-kvr_body_scalar kvr_request_body_field(const kvr_request_body *body, kvr_text path,
-                                       kvr_buf *storage) {
+kvr_scalar kvr_request_body_field(const kvr_request_body *body, kvr_text path, kvr_buf *storage) {
     kvr_json json;
     kvr_json_start(&json, kvr_request_body_find(body, path));
-    kvr_body_scalar scalar = {.type = kvr_json_peek(&json)};
-    if (scalar.type == KVR_JSON_STRING) {
-        scalar.text = kvr_json_text(&json, storage);
-    } else if (scalar.type == KVR_JSON_NUMBER) {
-        scalar.number = kvr_json_double(&json);
-    } else if (scalar.type == KVR_JSON_BOOL) {
-        scalar.boolean = kvr_json_bool(&json);
-    } else {
-        scalar.type = KVR_JSON_NULL;
+    kvr_json_type type = kvr_json_peek(&json);
+    kvr_scalar scalar = {0};
+    if (type == KVR_JSON_STRING) {
+        scalar = (kvr_scalar){KVR_SCALAR_STRING, .string = kvr_json_text(&json, storage)};
+    } else if (type == KVR_JSON_NUMBER) {
+        scalar = (kvr_scalar){KVR_SCALAR_NUMBER, .number = kvr_json_double(&json)};
+    } else if (type == KVR_JSON_BOOL) {
+        scalar = (kvr_scalar){KVR_SCALAR_BOOLEAN, .number = kvr_json_bool(&json)};
     }
-    return json.status == KVR_OK ? scalar : (kvr_body_scalar){.type = KVR_JSON_NULL};
+    return json.status == KVR_OK ? scalar : (kvr_scalar){0};
 }
 
 kvr_text kvr_request_session(const kvr_request_body *body, kvr_http_headers headers) {

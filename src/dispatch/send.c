@@ -160,7 +160,6 @@ static bool fill(kvr_ticket *ticket, kvr_leg *leg, const kvr_fleet_rank *rank, k
 void kvr_leg_send(kvr_ticket *ticket, kvr_leg *leg, kvr_send *send) {
     const kvr_fleet_rank *rank = kvr_leg_rank(ticket, leg);
     send->instance = rank->instance;
-    send->instance_id = leg->rank.instance_id;
     send->dp_rank = rank->dp_rank;
     send->url = kvr_text_of(rank->instance->url);
     send->ca_file = rank->instance->ca_file;

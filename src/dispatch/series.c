@@ -1,8 +1,8 @@
 /* series.c: the kvroute_proxy_* series, which count requests from every port but POST /route. */
 #include "dispatch/tokens/tokens.h"
 
-kvr_hit_totals kvr_dispatch_get_hits(const kvr_dispatch *dispatch, const kvr_instance *instance) {
-    return instance ? kvr_upstream_of(instance)->hits.totals : dispatch->tokens.hits;
+kvr_hit_totals kvr_dispatch_get_hits(const kvr_dispatch *dispatch) {
+    return dispatch->tokens.hits;
 }
 
 const char *kvr_dispatch_warning(const kvr_instance *instance) {

@@ -6,6 +6,7 @@
 #include "core/base/array.h"
 #include "core/base/clock.h"
 #include "core/base/hash.h"
+#include "core/base/text.h"
 #include "io/json/writer.h"
 
 enum {
@@ -40,15 +41,11 @@ static void cut_bytes(cutter *cut, kvr_text bytes) {
     }
 }
 
-static uint64_t hash_text(kvr_text text, uint64_t seed) {
-    return kvr_hash(text.data, text.size, seed);
-}
-
 /* Returns the prompt's length in tokens. */
 static size_t put_ids(const kvr_trace_options *options, const kvr_request *request, kvr_buf *line) {
     const kvr_prompt *prompt = &request->prompt;
-    cutter cut = {.out = line, .chain = hash_text(request->model, options->key)};
-    cut.chain = hash_text(prompt->cache_salt, hash_text(prompt->lora_name, cut.chain));
+    cutter cut = {.out = line, .chain = kvr_text_hash(request->model, options->key)};
+    cut.chain = kvr_text_hash(prompt->cache_salt, kvr_text_hash(prompt->lora_name, cut.chain));
     kvr_json_open(line, '[');
     bool by_text = options->by_text || prompt->token_count == 0;
     for (uint32_t i = 0; by_text && i < request->text_count; i++) {
@@ -77,7 +74,7 @@ void kvr_trace_begin(const kvr_trace_options *options, kvr_record *record,
     kvr_json_put_u64(kvr_json_key(line, "input_length"), KVR_MAX(length, 1));
     if (request->session.size > 0) {
         kvr_buf_puts(kvr_json_key(line, "session"), "\"");
-        kvr_buf_put_u64(line, hash_text(request->session, options->key));
+        kvr_buf_put_u64(line, kvr_text_hash(request->session, options->key));
         kvr_buf_puts(line, "\"");
     }
 }

@@ -22,9 +22,7 @@ static double is_connected(const kvr_fleet_rank *rank) {
     if (!rank->source) {
         return NAN;
     }
-    kvr_source_status source;
-    kvr_source_get_status(rank->source, &source);
-    return source.connected;
+    return kvr_source_is_connected(rank->source);
 }
 
 /* Defines a family's `write` from its figure, which is an expression of `rank`. */

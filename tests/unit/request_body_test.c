@@ -115,13 +115,14 @@ TEST(a_list_is_placed_by_its_first_prompt_and_measured_whole) {
 TEST(a_field_is_found_by_its_dotted_path) {
     read_body(KVR_API_CHAT, "{'a':{'b':1,'b':{'c':'x\\ny','n':-2.5,'t':true}},'list':[1]}");
     kvr_buf storage = {0};
-    assert_text(kvr_request_body_field(&body, kvr_text_of("a.b.c"), &storage).text, "x\ny");
+    assert_text(kvr_request_body_field(&body, kvr_text_of("a.b.c"), &storage).string, "x\ny");
     assert_true(kvr_request_body_field(&body, kvr_text_of("a.b.n"), &storage).number == -2.5);
-    assert_true(kvr_request_body_field(&body, kvr_text_of("a.b.t"), &storage).boolean);
+    kvr_scalar truth = kvr_request_body_field(&body, kvr_text_of("a.b.t"), &storage);
+    assert_true(truth.type == KVR_SCALAR_BOOLEAN && truth.number == 1);
     const char *const others[] = {"a", "a.b.c.d", "a.", "", "list", "list.0", "none.b"};
     for (size_t i = 0; i < KVR_COUNT(others); i++) {
         assert_int_equal(kvr_request_body_field(&body, kvr_text_of(others[i]), &storage).type,
-                         KVR_JSON_NULL);
+                         KVR_SCALAR_NONE);
     }
     kvr_buf_free(&storage);
 }

@@ -45,6 +45,11 @@ static inline uint64_t kvr_read_uint(kvr_reader *in, size_t size) {
     return value;
 }
 
+/* For a `size` of at most 4. */
+static inline uint32_t kvr_read_u32(kvr_reader *in, size_t size) {
+    return (uint32_t)kvr_read_uint(in, size);
+}
+
 /* Borrows from the input. */
 static inline kvr_text kvr_read_text(kvr_reader *in) {
     return kvr_read_bytes(in, (size_t)kvr_read_uint(in, 4));

@@ -44,6 +44,14 @@ static inline void kvr_buf_clear(kvr_buf *buf) {
     buf->failed = false;
 }
 
+/* Clears it, and gives its memory back if that is more than `keep_bytes`. */
+static inline void kvr_buf_reset(kvr_buf *buf, size_t keep_bytes) {
+    if (buf->capacity > keep_bytes) {
+        kvr_buf_free(buf);
+    }
+    kvr_buf_clear(buf);
+}
+
 static inline kvr_text kvr_buf_text(const kvr_buf *buf) {
     return (kvr_text){buf->data ? buf->data : "", buf->size};
 }

@@ -157,14 +157,13 @@ static void set_span(const bitmaps *work, const kvr_span *span, uint64_t *map) {
 
 /* How many lanes may count for the rank: its own, and then those of a shared store. */
 static size_t lane_count(const bitmaps *work) {
-    const kvr_block_map *map = work->rank->block_map;
-    return (map ? map->rows.count : 0) + (work->shared ? work->shared->lanes.count : 0);
+    return kvr_rank_row_count(work->rank) + (work->shared ? work->shared->lanes.count : 0);
 }
 
 /* NULL unless the walk met it. */
 static const kvr_lane *lane_at(const bitmaps *work, size_t at) {
     const kvr_block_map *map = work->rank->block_map;
-    size_t own = map ? map->rows.count : 0;
+    size_t own = kvr_rank_row_count(work->rank);
     const kvr_lane *lane =
         at < own ? kvr_block_map_lane(map, at)
                  : &work->rank->index->shared.lanes.items[work->shared->lanes.items[at - own]];

@@ -265,12 +265,7 @@ static bool start_walk(kvr_index *index) {
 }
 
 kvr_status kvr_match(kvr_index *index, const kvr_model_tree *model_tree, const kvr_prompt *prompt,
-                     uint64_t key) {
-    return kvr_match_again(index, model_tree, prompt, key, NULL);
-}
-
-kvr_status kvr_match_again(kvr_index *index, const kvr_model_tree *model_tree,
-                           const kvr_prompt *prompt, uint64_t key, kvr_hash_memo *memo) {
+                     uint64_t key, kvr_hash_memo *memo) {
     index->query++;
     if (KVR_MAX(prompt->token_count, prompt->hash_count) > KVR_MAX_PROMPT_TOKENS) {
         return KVR_ELIMIT;
@@ -341,7 +336,7 @@ kvr_status kvr_index_match(kvr_index *index, kvr_text model, const kvr_prompt *p
     kvr_matcher *matcher = index->matcher;
     const kvr_model_tree *model_tree = kvr_table_get(&index->shared.identities.model_trees,
                                                      kvr_model_tree_name(model, (kvr_text){0}));
-    kvr_status status = model_tree ? kvr_match(index, model_tree, prompt, 0) : KVR_OK;
+    kvr_status status = model_tree ? kvr_match(index, model_tree, prompt, 0, NULL) : KVR_OK;
     matcher->hits.count = 0;
     for (kvr_link *link = index->ranks.first; model_tree && link && !status; link = link->next) {
         kvr_hit hit = {.rank = KVR_OWNER(link, kvr_rank, link)};

@@ -7,10 +7,6 @@
 kvr_matcher *kvr_matcher_new(void);
 void kvr_matcher_free(kvr_matcher *matcher);
 
-/* Leaves each rank's answer in the rank, until the next query. `key` names the prompt's family. */
-kvr_status kvr_match(kvr_index *index, const kvr_model_tree *model_tree, const kvr_prompt *prompt,
-                     uint64_t key);
-
 /* The block hashes of a prompt that is matched again and again. Zeroed, it is empty. It holds
  * those of the first identity and block shape that it meets. */
 typedef struct {
@@ -21,9 +17,10 @@ typedef struct {
 
 void kvr_hash_memo_free(kvr_hash_memo *memo);
 
-/* As kvr_match. `memo` has only ever been used for these tokens, or is NULL. */
-kvr_status kvr_match_again(kvr_index *index, const kvr_model_tree *model_tree,
-                           const kvr_prompt *prompt, uint64_t key, kvr_hash_memo *memo);
+/* Leaves each rank's answer in the rank, until the next query. `key` names the prompt's family.
+ * `memo` has only ever been used for these tokens, or is NULL. */
+kvr_status kvr_match(kvr_index *index, const kvr_model_tree *model_tree, const kvr_prompt *prompt,
+                     uint64_t key, kvr_hash_memo *memo);
 
 /* As kvr_match, for the prompt whose blocks are those on the way to any of `places`, cut off
  * after `max_tokens`. */

@@ -11,10 +11,6 @@
 /* A gcd of chunk ends can start too large. After this many, that has become very unlikely. */
 enum { TRUSTED_ENDS = 16 };
 
-static uint32_t row_count(const kvr_rank *rank) {
-    return rank->block_map ? (uint32_t)rank->block_map->rows.count : 0;
-}
-
 static void reset_layout(kvr_rank *rank) {
     free(rank->layout.groups.items);
     rank->layout = (kvr_layout){.untagged_s = -INFINITY};
@@ -80,7 +76,7 @@ void kvr_rank_clear(kvr_rank *rank) {
     if (!rank->options.clear_gpu_only) {
         kvr_index_empty(rank->index, rank);
     }
-    for (uint32_t row = 0; row < row_count(rank); row++) {
+    for (uint32_t row = 0; row < kvr_rank_row_count(rank); row++) {
         const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         if (lane->rank && lane->tier == KVR_TIER_GPU) {
             kvr_block_map_retire(rank->block_map, row);
@@ -121,7 +117,7 @@ static double expiry_of(const kvr_lane *lane) {
 
 double kvr_rank_expire(kvr_rank *rank) {
     double next_s = INFINITY;
-    for (uint32_t row = 0; row < row_count(rank); row++) {
+    for (uint32_t row = 0; row < kvr_rank_row_count(rank); row++) {
         double due_s = expiry_of(kvr_block_map_lane(rank->block_map, row));
         if (due_s <= rank->index->now_s) {
             kvr_block_map_retire(rank->block_map, row);
@@ -155,7 +151,7 @@ static bool has_plain_layout(const kvr_rank *rank) {
 void kvr_rank_refresh(kvr_rank *rank) {
     uint32_t lanes_in_use = 0;
     rank->resident_tokens = 0;
-    for (uint32_t row = 0; row < row_count(rank); row++) {
+    for (uint32_t row = 0; row < kvr_rank_row_count(rank); row++) {
         const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         lanes_in_use += lane->rank && lane->blocks > 0;
         if (lane->rank && lane->tier == KVR_TIER_GPU) {
@@ -164,7 +160,7 @@ void kvr_rank_refresh(kvr_rank *rank) {
         }
     }
     bool plain = lanes_in_use == 1 && !rank->shared_tier && has_plain_layout(rank);
-    for (uint32_t row = 0; row < row_count(rank); row++) {
+    for (uint32_t row = 0; row < kvr_rank_row_count(rank); row++) {
         kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         lane->plain = plain && lane->tier == KVR_TIER_GPU;
     }
@@ -174,7 +170,7 @@ void kvr_rank_refresh(kvr_rank *rank) {
 }
 
 void kvr_rank_count_blocks(const kvr_rank *rank, uint64_t blocks[KVR_TIER_COUNT]) {
-    for (uint32_t row = 0; row < row_count(rank); row++) {
+    for (uint32_t row = 0; row < kvr_rank_row_count(rank); row++) {
         const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
         blocks[lane->tier] += lane->rank ? lane->blocks : 0;
     }

@@ -136,6 +136,15 @@ void kvr_rank_refresh(kvr_rank *rank);
 /* Adds the rank's blocks to `blocks`, by tier. */
 void kvr_rank_count_blocks(const kvr_rank *rank, uint64_t blocks[KVR_TIER_COUNT]);
 
+static inline uint32_t kvr_rank_row_count(const kvr_rank *rank) {
+    return rank->block_map ? (uint32_t)rank->block_map->rows.count : 0;
+}
+
+/* The block that its engine calls `hash`, or NULL. */
+static inline const kvr_entry *kvr_rank_entry(const kvr_rank *rank, uint64_t hash) {
+    return rank->block_map ? kvr_table_find(&rank->block_map->entries, hash) : NULL;
+}
+
 static inline void kvr_rank_note_untagged(kvr_rank *rank) {
     rank->layout.untagged_s = rank->index->now_s;
 }

@@ -8,17 +8,13 @@
 
 enum { NO_ROW = KVR_MAX_LANES, STEP_BYTES = 32 << 10 };
 
-static uint32_t read_u32(kvr_reader *in, size_t size) {
-    return (uint32_t)kvr_read_uint(in, size);
-}
-
 static kvr_status read_groups(kvr_layout *layout, kvr_reader *in) {
-    uint32_t count = read_u32(in, 1);
+    uint32_t count = kvr_read_u32(in, 1);
     for (uint32_t i = 0; i < count; i++) {
-        kvr_group_info group = {.group_idx = read_u32(in, 4)};
-        uint32_t rule = read_u32(in, 1);
-        group.block_size = read_u32(in, 4);
-        group.sliding_window = read_u32(in, 4);
+        kvr_group_info group = {.group_idx = kvr_read_u32(in, 4)};
+        uint32_t rule = kvr_read_u32(in, 1);
+        group.block_size = kvr_read_u32(in, 4);
+        group.sliding_window = kvr_read_u32(in, 4);
         kvr_text kind = kvr_read_text(in);
         if (count > KVR_MAX_GROUPS || rule > KVR_GROUP_IGNORE ||
             group.block_size > KVR_MAX_BLOCK_TOKENS || kind.size >= sizeof group.kind) {
@@ -39,7 +35,7 @@ static kvr_status read_layout(kvr_rank *rank, kvr_reader *in) {
     kvr_layout *layout = &rank->layout;
     kvr_status status = read_groups(layout, in);
     kvr_read_bytes(in, 4);
-    uint32_t flags = read_u32(in, 4);
+    uint32_t flags = kvr_read_u32(in, 4);
     kvr_read_bytes(in, 1);
     layout->echo = flags & KVR_SAVED_ECHOES ? KVR_ECHO_YES : KVR_ECHO_UNKNOWN;
     layout->has_salts = flags & KVR_SAVED_HAS_SALTS;
@@ -48,22 +44,22 @@ static kvr_status read_layout(kvr_rank *rank, kvr_reader *in) {
     }
     for (int tier = KVR_TIER_CPU; tier < KVR_TIER_COUNT; tier++) {
         kvr_chunking *chunking = &layout->chunking[tier];
-        chunking->tokens = read_u32(in, 4);
-        chunking->ends = read_u32(in, 4);
-        chunking->stated = read_u32(in, 1) != 0;
+        chunking->tokens = kvr_read_u32(in, 4);
+        chunking->ends = kvr_read_u32(in, 4);
+        chunking->stated = kvr_read_u32(in, 1) != 0;
     }
-    layout->grain = kvr_gcd(layout->grain, read_u32(in, 4));
-    layout->lost_group = read_u32(in, 1) != 0;
-    rank->recent_stores = rank->recent_orphans = read_u32(in, 1) != 0;
+    layout->grain = kvr_gcd(layout->grain, kvr_read_u32(in, 4));
+    layout->lost_group = kvr_read_u32(in, 1) != 0;
+    rank->recent_stores = rank->recent_orphans = kvr_read_u32(in, 1) != 0;
     return status;
 }
 
 static kvr_status read_lanes(kvr_rank_reader *work, double age_s) {
     memset(work->rows, NO_ROW, sizeof work->rows);
-    for (uint32_t saved = 0, count = read_u32(work->in, 1); saved < count; saved++) {
-        bool live = read_u32(work->in, 1) != 0;
-        kvr_lane lane = {.tier = (uint8_t)read_u32(work->in, 1)};
-        lane.group = (uint8_t)read_u32(work->in, 1);
+    for (uint32_t saved = 0, count = kvr_read_u32(work->in, 1); saved < count; saved++) {
+        bool live = kvr_read_u32(work->in, 1) != 0;
+        kvr_lane lane = {.tier = (uint8_t)kvr_read_u32(work->in, 1)};
+        lane.group = (uint8_t)kvr_read_u32(work->in, 1);
         lane.class_hash = kvr_read_uint(work->in, 8);
         lane.born_s = work->rank->index->now_s - age_s - (double)kvr_read_uint(work->in, 8) / 1000;
         if (!live) {
@@ -90,9 +86,9 @@ static kvr_status read_node(kvr_rank_reader *work) {
 
 static kvr_status read_entry(kvr_rank_reader *work) {
     uint64_t hash = kvr_read_uint(work->in, 8);
-    kvr_block_ref saved = read_u32(work->in, 4);
-    uint32_t placer = read_u32(work->in, 1);
-    uint32_t rows = read_u32(work->in, 1);
+    kvr_block_ref saved = kvr_read_u32(work->in, 4);
+    uint32_t placer = kvr_read_u32(work->in, 1);
+    uint32_t rows = kvr_read_u32(work->in, 1);
     kvr_block_ref address = kvr_is_placed(saved) ? kvr_node_translate(&work->nodes, saved) : saved;
     if (address == KVR_NO_BLOCK || (address > KVR_OPAQUE && !kvr_is_placed(address)) ||
         placer >= KVR_TIER_COUNT || rows == 0) {
@@ -108,8 +104,8 @@ static kvr_status read_entry(kvr_rank_reader *work) {
     }
     kvr_block_map_place(map, entry, address, (kvr_tier)placer);
     while (rows-- > 0) {
-        uint32_t row = work->rows[read_u32(work->in, 1)];
-        uint32_t copies = read_u32(work->in, 4);
+        uint32_t row = work->rows[kvr_read_u32(work->in, 1)];
+        uint32_t copies = kvr_read_u32(work->in, 4);
         if (row == NO_ROW || copies == 0) {
             return KVR_EINVAL;
         }
@@ -123,7 +119,7 @@ static kvr_status read_entry(kvr_rank_reader *work) {
 /* Returns true while more are left. */
 static bool read_records(kvr_rank_reader *work) {
     for (size_t left = work->in->rest.size; left - work->in->rest.size < STEP_BYTES;) {
-        uint32_t tag = read_u32(work->in, 1);
+        uint32_t tag = kvr_read_u32(work->in, 1);
         work->status = tag == KVR_TAG_NODE    ? read_node(work)
                        : tag == KVR_TAG_ENTRY ? read_entry(work)
                        : tag == KVR_TAG_END   ? KVR_OK

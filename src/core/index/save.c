@@ -37,7 +37,7 @@ static void write_layout(const kvr_rank *rank, kvr_buf *out) {
 }
 
 static void write_lanes(const kvr_rank *rank, kvr_buf *out) {
-    size_t count = rank->block_map ? rank->block_map->rows.count : 0;
+    size_t count = kvr_rank_row_count(rank);
     kvr_put_uint(out, count, 1);
     for (size_t row = 0; row < count; row++) {
         const kvr_lane *lane = kvr_block_map_lane(rank->block_map, row);
@@ -125,8 +125,7 @@ static void write_early(kvr_rank_saver *work, uint64_t hash) {
     if (is_done(work, hash)) {
         return;
     }
-    const kvr_block_map *map = work->rank->block_map;
-    const kvr_entry *entry = map ? kvr_table_find(&map->entries, hash) : NULL;
+    const kvr_entry *entry = kvr_rank_entry(work->rank, hash);
     if (entry) {
         write_path(work, entry, SIZE_MAX);
         write_entry(work, entry);

@@ -49,10 +49,10 @@ static kvr_status add_blocks(kvr_node_reader *reader, kvr_block_ref parent, kvr_
 
 kvr_status kvr_node_read(kvr_node_reader *reader, kvr_reader *in, kvr_model_tree *model_tree,
                          kvr_shape *shape) {
-    kvr_block_ref saved = (kvr_block_ref)kvr_read_uint(in, 4);
-    kvr_block_ref saved_parent = (kvr_block_ref)kvr_read_uint(in, 4);
-    kvr_edge edge = {.shape = *shape = (kvr_shape)kvr_read_uint(in, 4)};
-    uint32_t length = (uint32_t)kvr_read_uint(in, 1);
+    kvr_block_ref saved = kvr_read_u32(in, 4);
+    kvr_block_ref saved_parent = kvr_read_u32(in, 4);
+    kvr_edge edge = {.shape = *shape = kvr_read_u32(in, 4)};
+    uint32_t length = kvr_read_u32(in, 1);
     kvr_reader hashes = {.rest = kvr_read_bytes(in, (size_t)length * 8)};
     kvr_block_ref parent =
         saved_parent ? kvr_node_translate(reader, saved_parent) : model_tree->root;

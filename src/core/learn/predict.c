@@ -212,9 +212,8 @@ static kvr_status match_place(kvr_learner *learner, kvr_block_ref place) {
 }
 
 static bool has_orphan(const kvr_worker *worker, const kvr_orphan_block *orphan) {
-    const kvr_block_map *map = worker->rank->block_map;
-    return map && worker->view.instance_id == orphan->instance_id &&
-           worker->view.dp_rank == orphan->dp_rank && kvr_table_find(&map->entries, orphan->hash);
+    return worker->view.instance_id == orphan->instance_id &&
+           worker->view.dp_rank == orphan->dp_rank && kvr_rank_entry(worker->rank, orphan->hash);
 }
 
 /* `walked` tells whether the ranks' answers are those for the guessed place. */

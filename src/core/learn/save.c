@@ -164,10 +164,6 @@ void kvr_learned_saver_free(kvr_learned_saver *saver) {
 
 /* ---- Reading ---- */
 
-static uint32_t read_u32(kvr_reader *in, size_t size) {
-    return (uint32_t)kvr_read_uint(in, size);
-}
-
 static kvr_status read_habits(kvr_learned_reader *reader) {
     uint64_t tree_name = kvr_read_uint(reader->in, 8);
     kvr_model_habits saved = {0};
@@ -179,9 +175,9 @@ static kvr_status read_habits(kvr_learned_reader *reader) {
             return KVR_EINVAL;
         }
     }
-    saved.failures = read_u32(reader->in, 4);
-    saved.failing = read_u32(reader->in, 1) != 0;
-    saved.changes_tail = read_u32(reader->in, 1) != 0;
+    saved.failures = kvr_read_u32(reader->in, 4);
+    saved.failing = kvr_read_u32(reader->in, 1) != 0;
+    saved.changes_tail = kvr_read_u32(reader->in, 1) != 0;
     kvr_model_habits *model = kvr_learner_model(reader->learner, tree_name);
     if (!model->failing) {
         *model = saved;
@@ -210,15 +206,15 @@ static kvr_status read_tree(kvr_learned_reader *reader) {
 }
 
 static kvr_anchor read_anchor(kvr_reader *in) {
-    kvr_anchor anchor = {.size.bytes = read_u32(in, 4)};
-    anchor.size.media = read_u32(in, 4);
-    anchor.tokens = read_u32(in, 4);
+    kvr_anchor anchor = {.size.bytes = kvr_read_u32(in, 4)};
+    anchor.size.media = kvr_read_u32(in, 4);
+    anchor.tokens = kvr_read_u32(in, 4);
     return anchor;
 }
 
 static kvr_status read_marks(kvr_learned_reader *reader, kvr_learned_prompt *prompt) {
     kvr_prompts *all = &reader->learner->prompts;
-    uint32_t count = read_u32(reader->in, 4);
+    uint32_t count = kvr_read_u32(reader->in, 4);
     kvr_reader in = {.rest = kvr_read_bytes(reader->in, (size_t)count * MARK_BYTES)};
     if (!prompt || reader->in->failed) {
         return KVR_OK;
@@ -228,10 +224,10 @@ static kvr_status read_marks(kvr_learned_reader *reader, kvr_learned_prompt *pro
     }
     for (uint32_t i = 0; i < count; i++) {
         kvr_learned_mark mark = {.key = kvr_read_uint(&in, 8)};
-        mark.gap_bytes = read_u32(&in, 4);
-        mark.parted_tokens = read_u32(&in, 4);
-        mark.sure_tokens = read_u32(&in, 4);
-        mark.in_last_piece = read_u32(&in, 1) != 0;
+        mark.gap_bytes = kvr_read_u32(&in, 4);
+        mark.parted_tokens = kvr_read_u32(&in, 4);
+        mark.sure_tokens = kvr_read_u32(&in, 4);
+        mark.in_last_piece = kvr_read_u32(&in, 1) != 0;
         kvr_prompts_set_mark(all, prompt, i, mark);
     }
     return KVR_OK;
@@ -242,13 +238,13 @@ static kvr_status read_prompt(kvr_learned_reader *reader) {
     kvr_prompts *all = &reader->learner->prompts;
     kvr_reader *in = reader->in;
     kvr_learned_prompt saved = {.key = kvr_read_uint(in, 8)};
-    saved.tip = kvr_node_translate(&reader->nodes, read_u32(in, 4));
-    saved.end = kvr_place_cut(reader->learner->tree, saved.tip, read_u32(in, 4));
+    saved.tip = kvr_node_translate(&reader->nodes, kvr_read_u32(in, 4));
+    saved.end = kvr_place_cut(reader->learner->tree, saved.tip, kvr_read_u32(in, 4));
     saved.base = read_anchor(in);
     saved.whole = read_anchor(in);
-    saved.orphan.is_set = read_u32(in, 1) != 0;
+    saved.orphan.is_set = kvr_read_u32(in, 1) != 0;
     saved.orphan.instance_id = kvr_read_uint(in, 8);
-    saved.orphan.dp_rank = read_u32(in, 4);
+    saved.orphan.dp_rank = kvr_read_u32(in, 4);
     saved.orphan.hash = kvr_read_uint(in, 8);
     if (in->failed || saved.key == 0) {
         return KVR_EINVAL;
@@ -264,8 +260,8 @@ static kvr_status read_prompt(kvr_learned_reader *reader) {
         prompt->orphan = saved.orphan;
         kvr_prompts_place(all, prompt, saved.end, saved.tip);
     }
-    for (uint32_t count = read_u32(in, 1); count > 0; count--) {
-        kvr_block_ref side = kvr_node_translate(&reader->nodes, read_u32(in, 4));
+    for (uint32_t count = kvr_read_u32(in, 1); count > 0; count--) {
+        kvr_block_ref side = kvr_node_translate(&reader->nodes, kvr_read_u32(in, 4));
         kvr_prompts_add_side(all, prompt, is_new ? side : KVR_NO_BLOCK);
     }
     return read_marks(reader, is_new ? prompt : NULL);
@@ -291,7 +287,7 @@ static kvr_status read_record(kvr_learned_reader *reader, uint32_t tag) {
 }
 
 void kvr_learned_reader_begin(kvr_learned_reader *reader, kvr_learner *learner, kvr_reader *in) {
-    bool known = read_u32(in, 4) == VERSION;
+    bool known = kvr_read_u32(in, 4) == VERSION;
     *reader = (kvr_learned_reader){known ? KVR_OK : KVR_EINVAL, known, learner, in,
                                    .nodes.shared = learner->prompts.shared};
 }
@@ -303,7 +299,7 @@ bool kvr_learned_reader_step(kvr_learned_reader *reader) {
     const kvr_index *index = reader->learner->router->index;
     for (size_t left = reader->in->rest.size;
          reader->reading && left - reader->in->rest.size < STEP_BYTES;) {
-        uint32_t tag = read_u32(reader->in, 1);
+        uint32_t tag = kvr_read_u32(reader->in, 1);
         reader->status = read_record(reader, tag);
         if (reader->in->failed) {
             reader->status = KVR_EINVAL;

@@ -7,8 +7,7 @@
 #include "core/router/ledger.h"
 
 static kvr_block_ref place_of(const kvr_worker *worker, uint64_t hash) {
-    const kvr_block_map *map = worker->rank->block_map;
-    const kvr_entry *entry = map ? kvr_table_find(&map->entries, hash) : NULL;
+    const kvr_entry *entry = kvr_rank_entry(worker->rank, hash);
     return entry ? entry->value : KVR_NO_BLOCK;
 }
 

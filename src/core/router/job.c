@@ -77,7 +77,6 @@ static bool join_tenant(kvr_job *job) {
 static void forget_hashes(kvr_job *job) {
     kvr_trails_free(&job->trails);
     kvr_hash_memo_free(&job->hashes);
-    job->hashes = (kvr_hash_memo){0};
     job->has_trails = job->reuses_hashes = false;
 }
 

@@ -34,15 +34,9 @@ void kvr_queue_free(kvr_queue *queue) {
 
 /* ---- Joining and leaving ---- */
 
-static kvr_queue_entry *entry_of(const kvr_queue *queue, const kvr_job *job) {
-    KVR_LOWER_BOUND(at, queue->entries.count, queue->entries.items[at].arrival < job->arrival);
-    return &queue->entries.items[at];
-}
-
 static void remove_entry(kvr_queue *queue, const kvr_job *job) {
-    const kvr_queue_entry *entry = entry_of(queue, job);
-    size_t at = (size_t)(entry - queue->entries.items);
-    queue->untried -= entry->untried;
+    KVR_LOWER_BOUND(at, queue->entries.count, queue->entries.items[at].arrival < job->arrival);
+    queue->untried -= queue->entries.items[at].untried;
     queue->bytes -= job->options.held_bytes;
     KVR_ERASE(queue->entries, at);
     queue->listed = KVR_ROUND_NONE;

@@ -29,7 +29,7 @@ static kvr_status match(kvr_router *router, const kvr_partition *partition,
         return KVR_ELIMIT;
     }
     *key = key_of(router, partition, prompt);
-    return kvr_match_again(router->index, partition->tree, prompt, *key, hashes);
+    return kvr_match(router->index, partition->tree, prompt, *key, hashes);
 }
 
 static const uint32_t *hit_of(const kvr_router *router, const kvr_worker *worker) {

@@ -140,8 +140,8 @@ kvr_restoring *kvr_restoring_new(kvr_worker *worker, kvr_text saved, double age_
         return NULL;
     }
     *restoring = (kvr_restoring){worker->router->index, {.rest = saved}, .age_s = age_s};
-    restoring->version = (uint32_t)kvr_read_uint(&restoring->in, 4);
-    restoring->others = (uint32_t)kvr_read_uint(&restoring->in, 4);
+    restoring->version = kvr_read_u32(&restoring->in, 4);
+    restoring->others = kvr_read_u32(&restoring->in, 4);
     if (restoring->version == SAVE_VERSION) {
         begin_rank(restoring, worker->rank->model_tree, worker->view.dp_rank);
     }
@@ -170,7 +170,7 @@ bool kvr_restoring_step(kvr_restoring *restoring) {
     kvr_rank_reader_free(reader);
     if (restoring->status == KVR_OK && restoring->others > 0) {
         restoring->others--;
-        begin_rank(restoring, model_tree, (uint32_t)kvr_read_uint(&restoring->in, 4));
+        begin_rank(restoring, model_tree, kvr_read_u32(&restoring->in, 4));
     } else if (restoring->status == KVR_OK && restoring->in.rest.size > 0) {
         restoring->status = KVR_EINVAL;
     }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/base/text.h"
+#include "core/index/shared_tier.h"
 #include "core/router/roster.h"
 
 enum { MAX_METRICS = 64 };
@@ -53,6 +54,18 @@ void kvr_worker_set_eventless(kvr_worker *worker, bool eventless) {
 
 void kvr_worker_set_capacity(kvr_worker *worker, uint64_t tokens) {
     worker->view.capacity_tokens = tokens > 0 ? (double)tokens : NAN;
+}
+
+kvr_status kvr_worker_set_store(kvr_worker *worker, kvr_text name, kvr_tier tier) {
+    if (name.size == 0) {
+        kvr_rank_leave_tier(worker->rank);
+        return KVR_OK;
+    }
+    if (tier == KVR_TIER_GPU || (uint32_t)tier >= KVR_TIER_COUNT) {
+        return KVR_EINVAL;
+    }
+    worker->rank->unproved = &worker->hidden;
+    return kvr_rank_share_tier(worker->rank, name, tier) ? KVR_OK : KVR_ENOMEM;
 }
 
 void kvr_worker_sync_load(kvr_worker *worker) {
@@ -189,6 +202,16 @@ void kvr_worker_set_hidden(kvr_worker *worker, bool hidden) {
         kvr_worker *fed = fed_at(worker, at);
         if (fed) {
             fed->feeder_hidden = hidden;
+        }
+    }
+}
+
+void kvr_worker_forget_adapter(kvr_worker *worker, kvr_text lora_name) {
+    for (size_t at = 0; at <= worker->feeds.count; at++) {
+        kvr_worker *fed = fed_at(worker, at);
+        if (fed) {
+            kvr_rank_forget_adapter(fed->rank, lora_name);
+            kvr_worker_void_guesses(fed);
         }
     }
 }

@@ -307,10 +307,7 @@ static bool can_write(const kvr_encoder *encoder, const kvr_event *event) {
 
 kvr_status kvr_encoder_encode(kvr_encoder *encoder, const kvr_batch *batch, kvr_text *payload) {
     *payload = (kvr_text){0};
-    if (encoder->out.capacity > KEEP_BYTES) {
-        kvr_buf_free(&encoder->out);
-    }
-    kvr_buf_clear(&encoder->out);
+    kvr_buf_reset(&encoder->out, KEEP_BYTES);
     msgpack_pack_array(&encoder->packer, 3);
     msgpack_pack_double(&encoder->packer, batch->timestamp_s);
     msgpack_pack_array(&encoder->packer, batch->event_count);

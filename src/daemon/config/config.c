@@ -8,18 +8,13 @@
 #include "core/base/status.h"
 #include "core/base/text.h"
 #include "daemon/config/script.h"
+#include "dispatch/port.h"
 #include "fleet/discovery/discovery.h"
 #include "ha/replica.h"
 #include "io/net/address.h"
 #include "io/zmq/sockets.h"
 
-enum {
-    DEFAULT_SHUTDOWN_S = 25,
-    MOST_MB = 1 << 24,
-    MOST_DECISIONS = 1 << 20,
-    MOST_IO_THREADS = 64,
-    MOST_PICKER_ENDPOINTS = 16
-};
+enum { DEFAULT_SHUTDOWN_S = 25, MOST_MB = 1 << 24, MOST_DECISIONS = 1 << 20, MOST_IO_THREADS = 64 };
 
 static kvr_status check_address(const char *value, kvr_error *error) {
     kvr_address address;
@@ -168,7 +163,7 @@ static const kvr_field fields[] = {
      .flag = {"picker", "HOST:PORT", "Be a gateway's endpoint picker (ext_proc)"}},
     {KEY(picker_health, STRING), .check = check_address,
      .flag = {"picker-health", "HOST:PORT", "The picker's gRPC health in plaintext, for probes"}},
-    {KEY(picker_endpoints, U32), .most = MOST_PICKER_ENDPOINTS,
+    {KEY(picker_endpoints, U32), .most = KVR_MAX_FALLBACKS + 1,
      .flag = {"picker-endpoints", "N", "Endpoints in each of its answers, best first (1)"}},
     {KEY(hook, STRING), .check = check_address,
      .flag = {"hook", "HOST:PORT", "Pick over plain HTTP, for nginx, HAProxy and ext_authz"}},

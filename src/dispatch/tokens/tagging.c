@@ -12,7 +12,8 @@ static const char EXTRA_FIELD[] = "vllm_xargs.session_id";
 
 /* It lasts until the next call. */
 static kvr_text string_at(const kvr_ticket *ticket, const char *path) {
-    return kvr_request_body_field(&ticket->body, kvr_text_of(path), &ticket->dispatch->field).text;
+    return kvr_request_body_field(&ticket->body, kvr_text_of(path), &ticket->dispatch->field)
+        .string;
 }
 
 static bool is_own(kvr_text session_id) {

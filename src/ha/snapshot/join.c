@@ -148,11 +148,8 @@ static void ask_next_peer(kvr_join *join) {
 
 static bool is_connected(const kvr_instance *instance) {
     for (size_t i = 0; i < instance->ranks.count; i++) {
-        kvr_source_status status = {.connected = true};
-        if (instance->ranks.items[i]->source) {
-            kvr_source_get_status(instance->ranks.items[i]->source, &status);
-        }
-        if (!status.connected) {
+        const kvr_source *source = instance->ranks.items[i]->source;
+        if (source && !kvr_source_is_connected(source)) {
             return false;
         }
     }

@@ -77,26 +77,22 @@ void kvr_snapshot_put_checksum(kvr_buf *out, uint64_t checksum) {
 
 /* ---- Reading ------------------------------------------------------------------------------ */
 
-static uint32_t take_u32(kvr_reader *in) {
-    return (uint32_t)kvr_read_uint(in, 4);
-}
-
 static void take_position(kvr_reader *in, kvr_position *position) {
     position->next_seq = kvr_read_uint(in, 8);
-    position->digest_count = take_u32(in);
+    position->digest_count = kvr_read_u32(in, 4);
     if (position->digest_count > KVR_MIN(position->next_seq, (uint64_t)KVR_POSITION_DIGESTS)) {
         in->failed = true;
         return;
     }
     for (uint32_t back = 1; back <= position->digest_count; back++) {
-        position->digests[(position->next_seq - back) % KVR_POSITION_DIGESTS] = take_u32(in);
+        position->digests[(position->next_seq - back) % KVR_POSITION_DIGESTS] = kvr_read_u32(in, 4);
     }
 }
 
 static void take_rank(kvr_reader *in, kvr_saved_rank *saved) {
     kvr_rank_fingerprint *fingerprint = &saved->fingerprint;
     fingerprint->instance_id = kvr_read_uint(in, 8);
-    fingerprint->dp_rank = take_u32(in);
+    fingerprint->dp_rank = kvr_read_u32(in, 4);
     fingerprint->model = kvr_read_text(in);
     fingerprint->endpoint = kvr_read_text(in);
     fingerprint->topic = kvr_read_text(in);
@@ -105,7 +101,7 @@ static void take_rank(kvr_reader *in, kvr_saved_rank *saved) {
     fingerprint->options.clear_gpu_only = bits & CLEAR_GPU_ONLY;
     fingerprint->options.lookahead = bits & LOOKAHEAD;
     saved->followed = bits & FOLLOWED;
-    fingerprint->options.offload_chunk_tokens = take_u32(in);
+    fingerprint->options.offload_chunk_tokens = kvr_read_u32(in, 4);
     saved->saved_unix_ms = kvr_read_uint(in, 8);
     take_position(in, &saved->position);
     saved->cache = kvr_read_bytes(in, kvr_read_uint(in, 8));
@@ -157,7 +153,7 @@ static kvr_status unwrap(kvr_text bytes, kvr_text *records, kvr_error *error) {
     if (!kvr_text_is(kvr_read_bytes(&in, MAGIC_BYTES), MAGIC)) {
         return kvr_fail(error, KVR_EINVAL, "is damaged, or is not a kvroute snapshot");
     }
-    uint32_t version = take_u32(&in);
+    uint32_t version = kvr_read_u32(&in, 4);
     if (version != KVR_SNAPSHOT_VERSION) {
         return kvr_fail(error, KVR_EINVAL, "has format version %u, and kvroute %s reads version %d",
                         version, kvr_version(), KVR_SNAPSHOT_VERSION);

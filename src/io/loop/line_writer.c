@@ -99,10 +99,7 @@ static void write_batch(kvr_line_writer *writer, kvr_buf *batch) {
     size_t done = writer->fd >= 0 ? write_all(writer->fd, bytes, &error) : 0;
     uint64_t written = count_lines(bytes.data, done);
     uint64_t dropped = count_lines(bytes.data + done, bytes.size - done);
-    if (batch->capacity > KEPT_BYTES) {
-        kvr_buf_free(batch);
-    }
-    kvr_buf_clear(batch);
+    kvr_buf_reset(batch, KEPT_BYTES);
     usleep(GATHER_US);
 
     pthread_mutex_lock(&writer->lock);

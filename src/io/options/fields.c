@@ -64,7 +64,7 @@ static kvr_status expected(const char *what, kvr_value value, kvr_error *error) 
     const char *lead = value.type == KVR_VALUE_STRING ? "the string " : "";
     const char *quote = value.type <= KVR_VALUE_STRING ? "'" : "";
     return kvr_fail(error, KVR_EINVAL, "expected %s, found %s%s%.*s%s", what, lead, quote,
-                    shown(value.text), value.text.data, quote);
+                    shown(value.text), value.text.data ? value.text.data : "", quote);
 }
 
 static bool may_be(kvr_value value, kvr_value_type type) {

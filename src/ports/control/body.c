@@ -60,10 +60,8 @@ int kvr_body_read(kvr_control_call *call, kvr_body_kind kind, kvr_body *body) {
     kvr_json json;
     kvr_json_start(&json, call->request->body);
     kvr_json_object(&json);
-    for (kvr_text name; kvr_json_member(&json, &name);) {
-        if (!kvr_json_null(&json)) {
-            read_field(&json, name, kind, &call->control->scratch, body);
-        }
+    for (kvr_text name; kvr_json_given_member(&json, &name);) {
+        read_field(&json, name, kind, &call->control->scratch, body);
     }
     int refusal = kvr_finish_body(call, &json);
     if (refusal) {

@@ -28,7 +28,7 @@ static void trim_scratch(kvr_scratch *scratch, size_t kept_bytes) {
 }
 
 static void record_history(kvr_control *control, double now_s) {
-    kvr_hit_totals hits = kvr_dispatch_get_hits(control->dispatch, NULL);
+    kvr_hit_totals hits = kvr_dispatch_get_hits(control->dispatch);
     kvr_history_add(&control->history, (kvr_sample){.time_s = now_s,
                                                     .all = control->summary.totals,
                                                     .requests = hits.requests,

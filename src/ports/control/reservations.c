@@ -23,10 +23,7 @@ static int read_outcome(kvr_control_call *call, kvr_outcome *outcome) {
     kvr_json json;
     kvr_json_start(&json, call->request->body);
     kvr_json_object(&json);
-    for (kvr_text name; kvr_json_member(&json, &name);) {
-        if (kvr_json_null(&json)) {
-            continue;
-        }
+    for (kvr_text name; kvr_json_given_member(&json, &name);) {
         if (kvr_text_is(name, "ok")) {
             outcome->ok = kvr_json_bool(&json);
         } else if (kvr_text_is(name, "cached_tokens")) {

@@ -125,13 +125,6 @@ static bool is_over_budget(const kvr_grpc_call *call) {
            (!call->is_running || call->counted_bytes > KVR_GRPC_SMALL_CALL_BYTES);
 }
 
-static void empty(kvr_buf *buffer) {
-    if (buffer->capacity > KEPT_BUFFER_BYTES) {
-        kvr_buf_free(buffer);
-    }
-    kvr_buf_clear(buffer);
-}
-
 /* A client that does not read its replies gets no window to send more. */
 static void grant_window(kvr_grpc_call *call) {
     if (call->withheld_bytes > 0 && call->out.size - call->sent < KVR_GRPC_SMALL_CALL_BYTES) {
@@ -203,7 +196,7 @@ static ssize_t read_output(nghttp2_session *http2, int32_t id, uint8_t *room, si
     call->sent += size;
     if (call->sent == call->out.size) {
         call->sent = 0;
-        empty(&call->out);
+        kvr_buf_reset(&call->out, KEPT_BUFFER_BYTES);
         recount(call);
     }
     grant_window(call);
@@ -284,7 +277,7 @@ static size_t take(kvr_grpc_call *call, kvr_text bytes) {
     } else {
         return used;
     }
-    empty(&call->in);
+    kvr_buf_reset(&call->in, KEPT_BUFFER_BYTES);
     recount(call);
     return used;
 }

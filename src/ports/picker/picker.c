@@ -72,7 +72,7 @@ static bool open_ports(kvr_picker *picker, const kvr_picker_options *options,
     kvr_grpc_server_options port = {.base = options->gateway.base,
                                     .service = &picker->service,
                                     .address = limits->address,
-                                    .certificate = options->certificate,
+                                    .certificate = options->limits.certificate,
                                     .max_connections = limits->max_connections,
                                     .slow_s = limits->slow_s};
     picker->server = kvr_grpc_server_new(&port, error);

@@ -4,18 +4,15 @@
 #define KVR_PORTS_PICKER_PICKER_H
 
 #include "core/base/prom.h"
-#include "io/net/tls.h"
 #include "ports/gateway/gateway.h"
-
-enum { KVR_MAX_PICKER_ENDPOINTS = KVR_MAX_FALLBACKS + 1 };
 
 typedef struct kvr_picker kvr_picker;
 
 typedef struct {
     kvr_gateway gateway;
-    /* Of these it takes the address, the limits on bodies and connections, and `slow_s`. */
+    /* Of these it takes the address, the certificate, the limits on bodies and connections, and
+     * `slow_s`. */
     kvr_http_server_options limits;
-    kvr_certificate *certificate;      /* NULL for plaintext; it outlives the picker */
     const kvr_address *health_address; /* NULL, or a plaintext port for probes */
     uint32_t endpoint_count;           /* in each answer, at most; 0 is 1 */
     bool (*is_ready)(void *context);

@@ -145,12 +145,9 @@ static void free_blocks(kvr_scheduler *scheduler, kvr_sequence *sequence) {
 
 static void preempt_newest(kvr_scheduler *scheduler) {
     kvr_link *link = scheduler->running.last;
-    kvr_list *waiting = &scheduler->waiting;
     kvr_list_remove(&scheduler->running, link);
     free_blocks(scheduler, sequence_of(link));
-    *link = (kvr_link){.next = waiting->first};
-    *(waiting->first ? &waiting->first->previous : &waiting->last) = link;
-    waiting->first = link;
+    kvr_list_insert_after(&scheduler->waiting, NULL, link);
     scheduler->running_count--;
     scheduler->waiting_count++;
     scheduler->preemptions++;

@@ -7,11 +7,14 @@
 static const double AGENT_RAMP_S = 600; /* at most; agents start evenly over this time */
 static const double SESSION_GAP_S = 1;
 
+static bool is_measuring(const kvr_sim_run *run) {
+    return run->now_s >= run->options->warmup_s && run->now_s < run->options->duration_s;
+}
+
 static void on_arrival(kvr_sim_run *run, kvr_sim_timer *timer) {
     kvr_sim_flight *flight = KVR_OWNER(timer, kvr_sim_flight, timer);
     flight->sample.arrival_s = run->now_s;
-    flight->measured =
-        run->now_s >= run->options->warmup_s && run->now_s < run->options->duration_s;
+    flight->measured = is_measuring(run);
     run->measured_open += flight->measured;
     run->arrived++;
     kvr_sim_route(flight);
@@ -56,7 +59,7 @@ void kvr_sim_start_agents(kvr_sim_run *run) {
 static void record(kvr_sim_flight *flight, const char *refusal) {
     kvr_sim_run *run = flight->run;
     kvr_sim_result *result = run->result;
-    if (!refusal && run->now_s >= run->options->warmup_s && run->now_s < run->options->duration_s) {
+    if (!refusal && is_measuring(run)) {
         result->finished++;
         result->duration_s = run->now_s - run->options->warmup_s;
     }

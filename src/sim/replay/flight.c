@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "core/base/cut.h"
 #include "core/base/hash.h"
 #include "core/base/text.h"
 #include "io/http/status.h"
@@ -15,8 +16,7 @@ static void read_field(void *context, kvr_text path, kvr_scalar *value) {
     kvr_json json;
     kvr_json_start(&json, flight->details->body);
     for (bool more = true; more;) {
-        const char *dot = path.size > 0 ? memchr(path.data, '.', path.size) : NULL;
-        kvr_text wanted = {path.data, dot ? (size_t)(dot - path.data) : path.size}, name;
+        kvr_text wanted = kvr_text_cut(&path, '.'), name;
         kvr_json_object(&json);
         while ((more = kvr_json_member(&json, &name)) && !kvr_text_equal(name, wanted)) {
             kvr_json_skip(&json);
@@ -24,8 +24,7 @@ static void read_field(void *context, kvr_text path, kvr_scalar *value) {
         if (!more) {
             return;
         }
-        more = dot != NULL;
-        path = dot ? (kvr_text){dot + 1, path.size - wanted.size - 1} : path;
+        more = path.data != NULL;
     }
     kvr_json_type type = kvr_json_peek(&json);
     if (type == KVR_JSON_STRING) {
