@@ -10,6 +10,7 @@
 #include "dispatch/dispatch.h"
 #include "ports/picker/process.h"
 #include "support/fuzzing.h"
+#include "support/scene.h"
 
 enum { STREAMS = 4, MAX_BODY_BYTES = 400 };
 enum { DATA = 0, HEADERS = 1, RST_STREAM = 3, SETTINGS = 4, END_STREAM = 1, END_HEADERS = 4 };
@@ -17,12 +18,8 @@ enum { MESSAGE, BARE_DATA, BARE_BYTES, HALF_CLOSE, RESET, FLUSH, SWEEP, ACTION_C
 
 static kvr_gateway gateway;
 
-static void ignore_log(void *context, kvr_log_level level, const char *message) {
-    (void)context, (void)level, (void)message;
-}
-
 /* The worker's port is this process's own, and nothing listens there. */
-static void add_worker(void) {
+static void add_engine(void) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof address;
     int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -38,7 +35,7 @@ static void add_worker(void) {
 
 static void set_up(void) {
     static kvr_discovery *discovery;
-    kvr_log_set_sink(ignore_log, NULL);
+    kvr_log_set_sink(log_to_buf, NULL);
     struct event_base *base = event_base_new();
     kvr_router *router = kvr_router_new(&(kvr_router_options){0});
     kvr_fleet *fleet = kvr_fleet_new(&(kvr_fleet_options){.base = base, .router = router}, NULL);
@@ -50,7 +47,7 @@ static void set_up(void) {
                             .dispatch = kvr_dispatch_new(&options),
                             .discovery = &discovery,
                             .endpoints = kvr_endpoints_new(base, fleet)};
-    add_worker();
+    add_engine();
 }
 
 static void put_frame(kvr_buf *out, uint8_t type, uint8_t flags, uint8_t id, kvr_text payload) {

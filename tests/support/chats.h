@@ -5,7 +5,7 @@
 #include "core/base/array.h"
 #include "kvroute.h"
 
-enum { CHAT_PIECES = 64, CHAT_BLOCK = 16, CHAT_WORD_BYTES = 6, CHAT_IMAGE_TOKENS = 100 };
+enum { CHAT_PIECES = 64, CHAT_BLOCK = 16, CHAT_IMAGE_TOKENS = 100 };
 
 /* A piece is `words` words that depend only on its seed, each one token. */
 typedef struct {

@@ -24,8 +24,7 @@ describe("a proxy with I/O threads", function()
 
   it("schedules them as batch work if they outnumber the CPUs, but never the router", function()
     local cpu = process.read_file("/proc/self/status"):match("Cpus_allowed_list:%s*(%d+)")
-    rig:fleet(1, nil, { "--io-threads", "1" })
-    rig.router:stop()
+    rig:engine()
     rig:serve({ "--io-threads", "2", prefix = { "taskset", "-c", cpu } })
     local script = "awk '$41 == 3 { print $2 }' /proc/$0/task/*/stat | sort"
     local _, batched = process.run({ "sh", "-c", script, rig.router.pid })

@@ -14,6 +14,8 @@
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "dispatch/dispatch.h"
+#include "support/policies.h"
+#include "support/scene.h"
 #include "support/unit.h"
 
 enum { SEEDS = 60, STEPS = 600, CLIENTS = 8, WORKERS = 6, MAX_HANDLES = 4 * STEPS };
@@ -42,7 +44,7 @@ static const char *const FLEETS[][2] = {
     {",role=prefill", ",role=decode"},
     {",role=prefill,connector=sglang,bootstrap_port=1", ",role=decode,connector=sglang"}};
 
-static const char *const POLICY[][2] = {
+static const policy_text POLICY[] = {
     {"request.lua",
      "return { accept = function(r)"
      "  if r:field('name') == 'refused' then return nil, 'no', { status = 429 } end"
@@ -241,7 +243,7 @@ static void step_client(client *self) {
     }
 }
 
-static void add_worker(unsigned id) {
+static void add_engine(unsigned id) {
     char text[160];
     snprintf(text, sizeof text, "http://127.0.0.1:%u/%u,instance_id=%u,model=m%s", world.port, id,
              id, FLEETS[world.kind][id > 2]);
@@ -262,7 +264,7 @@ static void step_fleet(void) {
         kvr_fleet_remove(instance);
     }
     if (draw(4) > 0) {
-        add_worker(id);
+        add_engine(id);
     }
 }
 
@@ -291,20 +293,8 @@ static void step(void) {
 /* ---- A run ---- */
 
 static kvr_policy *load_policy(void) {
-    char folder[] = "/tmp/kvroute-test-XXXXXX";
-    char paths[KVR_COUNT(POLICY)][64];
-    assert_non_null(mkdtemp(folder));
-    for (size_t i = 0; i < KVR_COUNT(POLICY); i++) {
-        snprintf(paths[i], sizeof paths[i], "%s/%s", folder, POLICY[i][0]);
-        FILE *file = fopen(paths[i], "w");
-        assert_true(file && fputs(POLICY[i][1], file) >= 0 && fclose(file) == 0);
-    }
     kvr_error error;
-    kvr_policy *policy = kvr_policy_load(folder, NULL, &error);
-    for (size_t i = 0; i < KVR_COUNT(POLICY); i++) {
-        unlink(paths[i]);
-    }
-    rmdir(folder);
+    kvr_policy *policy = load_policy_texts(POLICY, KVR_COUNT(POLICY), NULL, &error);
     if (!policy) {
         fail_msg("%s", error.message);
     }
@@ -312,8 +302,7 @@ static kvr_policy *load_policy(void) {
 }
 
 static int64_t counter(const char *name) {
-    kvr_policy_info info;
-    kvr_policy_get_info(kvr_router_policy(world.router), &info);
+    kvr_policy_info info = policy_info(kvr_router_policy(world.router));
     assert_null(info.last_error);
     for (uint32_t i = 0; i < info.counter_count; i++) {
         if (strcmp(info.counters[i].name, name) == 0) {
@@ -363,7 +352,7 @@ static void run(unsigned seed, unsigned port) {
                                                               .decisions = decisions,
                                                               .first_output_s = 500});
     for (unsigned id = 1; id <= WORKERS; id++) {
-        add_worker(id);
+        add_engine(id);
     }
     for (int i = 0; i < STEPS; i++) {
         step();
@@ -380,10 +369,6 @@ static void run(unsigned seed, unsigned port) {
     kvr_router_free(world.router);
     event_base_free(base);
     free(world.reservations.items);
-}
-
-static void ignore_log(void *context, kvr_log_level level, const char *message) {
-    (void)context, (void)level, (void)message;
 }
 
 static int name_seed(void **unused) {
@@ -408,7 +393,7 @@ TEST(each_ticket_ends_once_and_leaves_no_load) {
 }
 
 int main(void) {
-    kvr_log_set_sink(ignore_log, NULL);
+    kvr_log_set_sink(log_to_buf, NULL);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(each_ticket_ends_once_and_leaves_no_load, name_seed),
     };

@@ -5,16 +5,13 @@
 #include "core/base/hash.h"
 #include "core/base/text.h"
 #include "fleet/fleet.h"
+#include "support/scene.h"
 #include "support/unit.h"
 
 static struct event_base *base;
 static kvr_router *router;
 static kvr_fleet *fleet;
 static double now_s;
-
-static void ignore_log(void *context, kvr_log_level level, const char *message) {
-    (void)context, (void)level, (void)message;
-}
 
 static kvr_fleet_rank *rank_at(size_t position) {
     return kvr_fleet_at(fleet, position)->ranks.items[0];
@@ -200,7 +197,7 @@ TEST(no_order_of_outcomes_rests_most_of_a_fleet) {
 }
 
 int main(void) {
-    kvr_log_set_sink(ignore_log, NULL);
+    kvr_log_set_sink(log_to_buf, NULL);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(five_failures_in_a_row_rest_a_rank, stop),
         cmocka_unit_test_teardown(failing_every_other_try_rests_it_too, stop),

@@ -9,6 +9,7 @@
 #include "io/http/client.h"
 #include "io/http/server.h"
 #include "support/loopback.h"
+#include "support/scene.h"
 
 static char folder[] = "/tmp/kvroute-tls-XXXXXX";
 
@@ -52,20 +53,15 @@ static int remove_certificates(void **unused) {
     return shell("rm -f ./*.crt ./*.key") || rmdir(folder);
 }
 
-static void on_log(void *context, kvr_log_level level, const char *message) {
-    (void)context, (void)level;
-    kvr_buf_printf(&w.log, "%s\n", message);
-}
-
 static void echo(void *context, kvr_http_call *call, const kvr_http_request *request) {
     (void)context;
     kvr_http_respond(call, &(kvr_http_reply){.status = 200, .body = request->body});
 }
 
-static void start(const char *chain, const char *key, kvr_http_server_options options) {
+static void start(const char *chain_file, const char *key, kvr_http_server_options options) {
     w = (struct world){.base = event_base_new()};
-    kvr_log_set_sink(on_log, NULL);
-    w.certificate = options.certificate = kvr_certificate_new(chain, key, NULL);
+    kvr_log_set_sink(log_to_buf, &w.log);
+    w.certificate = options.certificate = kvr_certificate_new(chain_file, key, NULL);
     assert_non_null(w.certificate);
     options.address = (kvr_address){"127.0.0.1", 0};
     options.handler = echo;
@@ -250,7 +246,7 @@ TEST(names_a_bad_file) {
                                            {"ip.crt", "locked.key", "unencrypted PEM key"},
                                            {"ip.crt", NULL, "together"}};
     kvr_error error;
-    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+    for (size_t i = 0; i < KVR_COUNT(cases); i++) {
         assert_null(kvr_certificate_new(cases[i][0], cases[i][1], &error));
         assert_has(error.message, cases[i][2]);
     }
