@@ -95,10 +95,14 @@ static kvr_status start_dispatch(kvr_daemon *daemon, kvr_error *error) {
     return daemon->dispatch ? KVR_OK : kvr_fail(error, KVR_ENOMEM, "out of memory");
 }
 
+static bool has_predecessor(const kvr_daemon *daemon) {
+    return daemon->takeover && kvr_takeover_has_predecessor(daemon->takeover);
+}
+
 /* A process whose ports this one takes over still answers there, so it is the first peer. */
 static bool list_peers(kvr_daemon *daemon) {
     bool ok = true;
-    if (daemon->takeover && kvr_takeover_has_predecessor(daemon->takeover)) {
+    if (has_predecessor(daemon)) {
         ok = KVR_PUSH(daemon->peers, kvr_ports_control_url(daemon, &daemon->own_url));
     }
     for (size_t i = 0; ok && i < daemon->config->peers.count; i++) {
@@ -120,6 +124,7 @@ static kvr_status start_replica(kvr_daemon *daemon, kvr_error *error) {
                                    .state_interval_s = config->state_interval_s,
                                    .peers = daemon->peers.items,
                                    .peer_count = daemon->peers.count,
+                                   .has_predecessor = has_predecessor(daemon),
                                    .peer_ca_file = config->peer_ca_file,
                                    .token = daemon->control.token,
                                    .load_store = config->load_store || !variable || !*variable
@@ -237,9 +242,7 @@ bool kvr_daemon_run(const kvr_config *config, const kvr_config_origin *origin,
     kvr_ports_close(&daemon);
     kvr_dispatch_free(daemon.dispatch);
     /* While two processes share the ports, the state file belongs to the one that goes on. */
-    bool is_last =
-        !daemon.was_replaced && !(daemon.takeover && kvr_takeover_has_predecessor(daemon.takeover));
-    ok = ok && (!is_last || kvr_replica_save(daemon.replica));
+    ok = ok && (has_predecessor(&daemon) || kvr_replica_save(daemon.replica));
     release(&daemon);
     kvr_outputs_close(&daemon.outputs);
     return ok;

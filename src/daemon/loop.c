@@ -90,6 +90,7 @@ static void on_stop(evutil_socket_t fd, short what, void *context) {
 static void on_replaced(void *context) {
     kvr_daemon *daemon = context;
     daemon->was_replaced = true;
+    kvr_replica_leave_state(daemon->replica);
     if (!daemon->control.stopping) {
         stop(daemon);
     }

@@ -17,6 +17,9 @@ struct kvr_replica {
 };
 
 kvr_status kvr_replica_check(const kvr_replica_options *options, kvr_error *error) {
+    if (options->peer_count - options->has_predecessor > KVR_MAX_PEERS) {
+        return kvr_fail(error, KVR_ELIMIT, "more than %d peers", KVR_MAX_PEERS);
+    }
     kvr_store_url url;
     kvr_status status =
         kvr_join_check(options->peers, options->peer_count, options->peer_ca_file, error);
@@ -58,8 +61,8 @@ kvr_replica *kvr_replica_new(const kvr_replica_options *options, kvr_error *erro
     if (!ok) {
         kvr_error_set(error, "out of memory");
     } else if (options->state_path) {
-        replica->saver =
-            kvr_saver_new(&replica->host, options->state_path, options->state_interval_s, error);
+        replica->saver = kvr_saver_new(&replica->host, options->state_path,
+                                       options->state_interval_s, options->has_predecessor, error);
         ok = replica->saver != NULL;
     }
     if (!ok) {
@@ -115,6 +118,12 @@ void kvr_replica_write_metrics(const kvr_replica *replica, kvr_prom *prom) {
     }
     if (replica->shared) {
         kvr_shared_load_write_metrics(replica->shared, prom);
+    }
+}
+
+void kvr_replica_leave_state(kvr_replica *replica) {
+    if (replica->saver) {
+        kvr_saver_stop(replica->saver);
     }
 }
 

@@ -18,6 +18,8 @@ typedef struct {
     double state_interval_s;  /* 0 is 30 */
     const char *const *peers; /* URLs of control ports, tried in order */
     size_t peer_count;
+    bool has_predecessor; /* a process that still serves: it is the first peer, and has the state
+                             file */
     const char
         *peer_ca_file; /* who may vouch for https:// peers, in place of the system's authorities */
     const char *token; /* sent to peers */
@@ -44,6 +46,9 @@ void kvr_replica_serve_snapshot(kvr_replica *replica, kvr_http_call *call,
                                 const kvr_http_request *request);
 
 void kvr_replica_write_metrics(const kvr_replica *replica, kvr_prom *prom);
+
+/* Stops saving, so that the process that replaced this one can. */
+void kvr_replica_leave_state(kvr_replica *replica);
 
 /* The last save of a shutdown, which blocks. False, after a log line, if it failed. */
 bool kvr_replica_save(kvr_replica *replica);

@@ -4,6 +4,7 @@ local Puppet = require("tests.proxy.puppet")
 local Rig = require("tests.proxy.rig")
 local events = require("tests.support.events")
 local process = require("tests.support.process")
+local reserve_port = require("tests.gateways.reserve_port")
 
 describe("a restart with --takeover", function()
   local rig = Rig.new()
@@ -88,6 +89,37 @@ describe("a restart with --takeover", function()
     assert.is_nil(old.process:poll())
     client:close()
     assert.equal(0, old:wait())
+  end)
+
+  it("passes the state file on, while the old process still drains", function()
+    local state = path .. ".state"
+    local engine = rig:behind({ Puppet.HOLD }, { "--takeover", path, "--state", state })
+    local client = rig:open(Rig.chat("Hi"))
+    engine:await(Rig.CHAT)
+    local sender = events.publisher()
+    finally(function() sender:close() end)
+
+    local old = replace("--state", state)
+    rig.router:register({ instance_id = 7, endpoint = sender.endpoint })
+    process.wait_for(function()
+      return rig.router:metric("kvroute_snapshot_saves_total", 'result="ok"') > 0
+    end, "a save")
+    assert.is_nil(old.process:poll())
+    client:close()
+    assert.equal(0, old:wait())
+
+    rig.router:kill()
+    rig:serve({ "--state", state })
+    assert.is_not_nil(rig.router:worker(7))
+  end)
+
+  it("does not count the old process among the 16 peers", function()
+    rig:fleet(1, nil, { "--takeover", path })
+    local flags, nobody = {}, "http://127.0.0.1:" .. reserve_port()
+    for i = 1, 16 do
+      flags[2 * i - 1], flags[2 * i] = "--peer", nobody
+    end
+    assert.equal(0, replace(unpack(flags)):wait())
   end)
 
   it("changes nothing if the new process dies before it is ready", function()

@@ -182,9 +182,6 @@ static void on_timer(evutil_socket_t fd, short what, void *context) {
 
 kvr_status kvr_join_check(const char *const *peers, size_t count, const char *ca_file,
                           kvr_error *error) {
-    if (count > KVR_MAX_PEERS) {
-        return kvr_fail(error, KVR_ELIMIT, "more than %d peers", KVR_MAX_PEERS);
-    }
     for (size_t i = 0; i < count; i++) {
         kvr_url url;
         kvr_error cause;

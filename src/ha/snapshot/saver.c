@@ -63,7 +63,8 @@ static void on_timer(evutil_socket_t fd, short what, void *context) {
     kvr_saver *saver = context;
     if (!saver->job) {
         uint64_t registrations = kvr_registrations_digest(saver->host->fleet);
-        if (kvr_now_s() >= saver->due_s || registrations != saver->registrations) {
+        bool is_due = kvr_now_s() >= saver->due_s || registrations != saver->registrations;
+        if (is_due && kvr_state_file_try_lock(&saver->file)) { /* a predecessor may have it */
             saver->registrations = registrations;
             begin_save(saver);
         }
@@ -79,7 +80,8 @@ bool kvr_saver_save_now(kvr_saver *saver) {
     kvr_save_job_cancel(saver->job);
     saver->job = NULL;
     kvr_error error;
-    if (kvr_save_now(saver->host, &saver->file, &error) != KVR_OK) {
+    if (kvr_state_file_lock(&saver->file, &error) != KVR_OK ||
+        kvr_save_now(saver->host, &saver->file, &error) != KVR_OK) {
         kvr_log(KVR_LOG_ERROR, "the state was not saved: %s", error.message);
         return false;
     }
@@ -123,7 +125,7 @@ static kvr_status load(kvr_saver *saver, kvr_error *error) {
 }
 
 kvr_saver *kvr_saver_new(const kvr_snapshot_context *host, const char *path, double interval_s,
-                         kvr_error *error) {
+                         bool has_predecessor, kvr_error *error) {
     kvr_saver *saver = malloc(sizeof *saver);
     struct event *timer = saver ? evtimer_new(host->base, on_timer, saver) : NULL;
     if (!timer) {
@@ -133,7 +135,9 @@ kvr_saver *kvr_saver_new(const kvr_snapshot_context *host, const char *path, dou
     }
     *saver = (kvr_saver){.host = host, .timer = timer, .saved_s = NAN, .duration_s = NAN};
     saver->interval_s = interval_s > 0 ? interval_s : DEFAULT_INTERVAL_S;
-    if (kvr_state_file_open(&saver->file, path, error) != KVR_OK || load(saver, error) != KVR_OK) {
+    if (kvr_state_file_open(&saver->file, path, error) != KVR_OK ||
+        (!has_predecessor && kvr_state_file_lock(&saver->file, error) != KVR_OK) ||
+        load(saver, error) != KVR_OK) {
         kvr_saver_free(saver);
         return NULL;
     }
@@ -150,13 +154,20 @@ void kvr_saver_start(kvr_saver *saver) {
     kvr_timer_set(saver->timer, fmin(CHECK_S, saver->interval_s));
 }
 
+void kvr_saver_stop(kvr_saver *saver) {
+    kvr_save_job_cancel(saver->job);
+    saver->job = NULL;
+    saver->started = false;
+    event_del(saver->timer);
+    kvr_state_file_close(&saver->file);
+}
+
 void kvr_saver_free(kvr_saver *saver) {
     if (saver) {
-        kvr_save_job_cancel(saver->job);
+        kvr_saver_stop(saver);
         event_free(saver->timer);
         kvr_snapshot_free(&saver->snapshot);
         kvr_buf_free(&saver->bytes);
-        kvr_state_file_close(&saver->file);
         free(saver);
     }
 }

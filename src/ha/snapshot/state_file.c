@@ -28,9 +28,13 @@ static kvr_status cannot(kvr_error *error, const char *verb, const char *path) {
     return kvr_fail(error, KVR_EIO, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-static kvr_status lock(const kvr_state_file *file, kvr_error *error) {
+bool kvr_state_file_try_lock(const kvr_state_file *file) {
+    return flock(file->lock_fd, LOCK_EX | LOCK_NB) == 0;
+}
+
+kvr_status kvr_state_file_lock(const kvr_state_file *file, kvr_error *error) {
     for (int tries = 0; tries < LOCK_TRIES; tries++) {
-        if (flock(file->lock_fd, LOCK_EX | LOCK_NB) == 0) {
+        if (kvr_state_file_try_lock(file)) {
             return KVR_OK;
         }
         if (errno != EWOULDBLOCK) {
@@ -67,14 +71,7 @@ kvr_status kvr_state_file_open(kvr_state_file *file, const char *path, kvr_error
     }
     file_name name = with_suffix(file, ".lock");
     file->lock_fd = open(name.text, O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    if (file->lock_fd < 0) {
-        return cannot(error, "write beside the state file", path);
-    }
-    status = lock(file, error);
-    if (status != KVR_OK) {
-        kvr_state_file_close(file);
-    }
-    return status;
+    return file->lock_fd >= 0 ? KVR_OK : cannot(error, "write beside the state file", path);
 }
 
 void kvr_state_file_close(kvr_state_file *file) {

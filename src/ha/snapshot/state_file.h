@@ -11,9 +11,13 @@ typedef struct {
     int lock_fd;
 } kvr_state_file;
 
-/* Locks PATH.lock, waiting a few seconds for a process that is still exiting. */
 kvr_status kvr_state_file_open(kvr_state_file *file, const char *path, kvr_error *error);
 void kvr_state_file_close(kvr_state_file *file);
+
+/* Each locks PATH.lock until the close, and succeeds if this process has it already. The second
+ * waits a few seconds for a process that is still exiting. */
+bool kvr_state_file_try_lock(const kvr_state_file *file);
+kvr_status kvr_state_file_lock(const kvr_state_file *file, kvr_error *error);
 
 /* Writes the new content to `fd`. On failure it sets errno. */
 typedef bool (*kvr_state_fill_fn)(void *context, int fd);
