@@ -192,6 +192,17 @@ TEST(does_not_reuse_a_connection_past_the_servers_keep_alive_time) {
     close(loopback_accept(w.base, w.listener));
 }
 
+TEST(does_not_read_an_empty_keep_alive_time_from_the_body) {
+    start("127.0.0.1");
+    ask((kvr_http_fetch_options){0});
+    pick_up();
+    say("HTTP/1.1 200 OK\r\nContent-Length: 2\r\nKeep-Alive: timeout=\r\n\r\n0x");
+    expect(KVR_FETCH_OK, "0x");
+    kvr_buf_clear(&w.request);
+    ask((kvr_http_fetch_options){.method = "POST"});
+    RUN_UNTIL(w.base, loopback_read(w.fd, &w.request) && w.request.size > 0);
+}
+
 TEST(keeps_no_copy_of_a_body_that_the_server_is_slow_to_read) {
     static char body[32 << 20];
     start("127.0.0.1");
@@ -291,6 +302,7 @@ int main(void) {
         CASE(never_repeats_a_post_that_the_server_may_have_received),
         CASE(repeats_a_post_that_crossed_the_close_of_an_idle_connection),
         CASE(does_not_reuse_a_connection_past_the_servers_keep_alive_time),
+        CASE(does_not_read_an_empty_keep_alive_time_from_the_body),
         CASE(keeps_no_copy_of_a_body_that_the_server_is_slow_to_read),
         CASE(fails_on_a_reply_that_is_cut_short_or_is_not_http),
         CASE(fails_on_a_reply_that_is_too_large_or_too_late),

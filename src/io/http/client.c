@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <math.h>
 #include <netdb.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/base/array.h"
@@ -138,8 +139,15 @@ static void heed_keep_alive(kvr_http_client *client, kvr_http_headers headers) {
     static const char name[] = "timeout=";
     kvr_text value = kvr_http_header(headers, "keep-alive");
     const char *at = value.size > 0 ? memmem(value.data, value.size, name, strlen(name)) : NULL;
-    if (at) { /* the line's end stops the number */
-        client->idle_s = KVR_MIN((double)strtoul(at + strlen(name), NULL, 10) / 2, IDLE_S);
+    if (!at) {
+        return;
+    }
+    char number[24], *end; /* the header is not terminated */
+    at += strlen(name);
+    snprintf(number, sizeof number, "%.*s", (int)(value.data + value.size - at), at);
+    double timeout_s = (double)strtoul(number, &end, 10);
+    if (end > number) {
+        client->idle_s = KVR_MIN(timeout_s / 2, IDLE_S);
     }
 }
 
