@@ -209,9 +209,8 @@ static void read_ahead(kvr_http_call *call) {
     }
 }
 
-/* A client that closes without a word is a port scan or a TCP health check, and no failure. */
 static void fail_handshake(kvr_http_call *call) {
-    if (call->conn.wire_bytes == 0 && (errno == 0 || errno == ECONNRESET)) {
+    if (kvr_conn_was_only_probed(&call->conn)) {
         kvr_connection_close(call);
         return;
     }

@@ -140,6 +140,10 @@ const char *kvr_conn_failure(const kvr_conn *conn) {
     return failure ? failure : strerror(errno);
 }
 
+bool kvr_conn_was_only_probed(const kvr_conn *conn) {
+    return conn->wire_bytes == 0 && (errno == 0 || errno == ECONNRESET);
+}
+
 void kvr_conn_pause(kvr_conn *conn, bool paused) {
     if (paused) {
         event_del(conn->readable);

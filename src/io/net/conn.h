@@ -51,6 +51,10 @@ ssize_t kvr_conn_read(kvr_conn *conn, char *room, size_t size);
 /* Why a read has just failed, in static words. */
 const char *kvr_conn_failure(const kvr_conn *conn);
 
+/* Whether a handshake has just failed because the client closed without a word, as a port scan or a
+ * TCP health check does. */
+bool kvr_conn_was_only_probed(const kvr_conn *conn);
+
 /* Stops or resumes the calls of `on_readable`. */
 void kvr_conn_pause(kvr_conn *conn, bool paused);
 

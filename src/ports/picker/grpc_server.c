@@ -80,7 +80,7 @@ static void on_readable(evutil_socket_t fd, short what, void *context) {
     connection *self = context;
     kvr_grpc_server *server = self->server;
     ssize_t size = kvr_conn_read(&self->conn, server->input, sizeof server->input);
-    if (size < 0 && self->conn.handshaking) {
+    if (size < 0 && self->conn.handshaking && !kvr_conn_was_only_probed(&self->conn)) {
         kvr_error cause;
         kvr_error_set(&cause, "a TLS handshake failed (%s)", kvr_conn_failure(&self->conn));
         kvr_grpc_note(server->options.service, KVR_GRPC_BAD_TLS, cause.message);
