@@ -63,10 +63,14 @@ static workload load;
 static uint64_t delivered;
 static int poller;
 static int listener;
+static pid_t proxy; /* 0 unless it runs */
 
 static void require(bool ok, const char *what) {
     if (!ok) {
         fprintf(stderr, "relay_bench: %s (%s)\n", what, strerror(errno));
+        if (proxy > 0) {
+            kill(proxy, SIGKILL);
+        }
         exit(EXIT_FAILURE);
     }
 }
@@ -253,9 +257,8 @@ static void measure(const char *command) {
     listener = reserve("ENGINE", &address);
     watch(listener, NULL);
     close(reserve("PROXY", &address));
-    pid_t pid;
     char *arguments[] = {"sh", "-c", (char *)command, NULL};
-    require(posix_spawnp(&pid, "sh", NULL, NULL, arguments, environ) == 0, command);
+    require(posix_spawnp(&proxy, "sh", NULL, NULL, arguments, environ) == 0, command);
     run_for(1);
     for (int i = 0; i < load.clients; i++) {
         clients[i] = (client){.fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
@@ -266,16 +269,17 @@ static void measure(const char *command) {
     }
     run_for(WARM_S);
     delivered = 0;
-    cpu_times before = cpu_of(pid);
+    cpu_times before = cpu_of(proxy);
     run_for(MEASURED_S);
-    cpu_times after = cpu_of(pid);
+    cpu_times after = cpu_of(proxy);
     double count = (double)delivered;
     printf("  %-8s %7.0f a second; %6.2f us each, %5.2f of them on the main thread; %3.0f%% busy\n",
            load.name, count / MEASURED_S, (after.all_s - before.all_s) / count * 1e6,
            (after.main_s - before.main_s) / count * 1e6,
            (after.all_s - before.all_s) / MEASURED_S * 100);
-    kill(pid, SIGKILL);
-    waitpid(pid, NULL, 0);
+    kill(proxy, SIGKILL);
+    waitpid(proxy, NULL, 0);
+    proxy = 0;
     for (int fd = 0; fd < MAX_FD; fd++) {
         if (sockets[fd].is_open) {
             drop(fd);

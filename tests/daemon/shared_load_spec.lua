@@ -3,6 +3,7 @@ local process = require("tests.support.process")
 local replicas = require("tests.support.replicas")
 local socket = require("socket")
 local tls = require("tests.support.tls")
+local reserve_port = require("tests.gateways.reserve_port")
 
 local UP, OTHERS = "kvroute_load_store_up", "kvroute_other_replicas"
 
@@ -175,7 +176,7 @@ describe("shared load", function()
     local redis = replicas.own(Redis.start())
     local router = start(redis.url)
     replicas.await_metric(router, 1, UP)
-    redis:command("REPLICAOF", "127.0.0.1", tostring(process.free_port()))
+    redis:command("REPLICAOF", "127.0.0.1", tostring(reserve_port()))
     router.process:wait_for_log("it is a replica")
     assert.equal(0, router:metric(UP))
 

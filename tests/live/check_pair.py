@@ -148,7 +148,9 @@ def main() -> int:
                 def ports() -> list[str]:
                     return re.findall(r"(?:proxy|port) at (http\S+)", Path(log.name).read_text())
 
-                wait_until(lambda: len(ports()) == 2, "kvroute's ports")
+                wait_until(lambda: router.poll() or len(ports()) == 2, "kvroute's ports")
+                if router.poll():
+                    sys.exit(Path(log.name).read_text())
                 pair = Pair(urls, *ports())
                 check(pair, args.kill, args.start)
             finally:

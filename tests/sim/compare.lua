@@ -14,7 +14,7 @@ local quick = arg[2] == "reference"
 local seeds = (quick or not arg[2]) and { 1 } or { unpack(arg, 2) }
 
 local function trace(name, speedup)
-  return ("--trace %s/%s_trace.jsonl --speedup %s"):format(directory, name, speedup)
+  return ("--trace %s_trace.jsonl --speedup %s"):format(name, speedup)
 end
 
 local function agents(count)
@@ -38,10 +38,13 @@ local CELLS = {
 --- The default, library:agents and then the rivals, each as its mean over the seeds.
 local function run(cell)
   local rivals = (quick and cell[3] or RIVALS):gsub("%S+", "library:%0")
+  local file, flags = cell[2]:match("^%-%-trace (%S+) (.*)")
+  local path = file and { "--trace", directory .. "/" .. file } or {} -- it may have spaces
+  flags = flags or cell[2]
   local means = {}
   for _, seed in ipairs(seeds) do
     local words = "%s --poll-ms 50 --seed %s --policies default library:agents %s"
-    for i, result in ipairs(sim.results(words:format(cell[2], seed, rivals))) do
+    for i, result in ipairs(sim.results(words:format(flags, seed, rivals), unpack(path))) do
       assert(result.refused == 0 and result.policy_errors == 0, result.policy .. " failed requests")
       means[i] = means[i] or { policy = result.policy:gsub("library:", "") }
       for key, value in pairs(result) do
